@@ -1,0 +1,135 @@
+"""A batch of pooled samples made ready for tiles: centred, in units of the widest term, with the kernel's terms."""
+
+import math
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from ...moments import moments, settle_bandwidth, term_widths
+from ...problem import Operands, Task, compute_dtype, pool, pooled_weights, product_dtype, sum_dtype
+from ...profiles import Family, largest_exponent, origin, radial
+
+# `|a|^2 + |b|^2 - 2ab` is trusted for a pair unless D + slack < CLOSE * |a|^2. `csrc/plan.cuh` has the same rule.
+CLOSE = 1 / 16
+GAUSSIAN_REACH = 30.0  # widths beyond which a Gaussian is too flat for the error of D to matter
+BLUR = 2.0**-15  # times |a|^2: more than rounding can add to D
+FARTHEST = 1e30  # distances are capped here, so that 0 * distance stays 0
+FEW_ROWS = 32  # so few pairs do not average out the rounding of float32 products
+
+
+def can_branch(device: torch.device) -> bool:
+    """Whether reading a value on the host is free of a sync."""
+    return device.type == "cpu"
+
+
+class Cloud:
+    """`t` is a squared distance over the widest term's width, and a *fall* is minus the derivative in `t`."""
+
+    def __init__(self, task: Task, operands: Operands) -> None:
+        self.operands, self.profile = operands, task.spec.profile
+        profile, device = self.profile, operands.x.device
+        self.branches = can_branch(device)
+        self.weights = pooled_weights(operands)
+        self.is_radial = profile.family != Family.POLYNOMIAL
+        centred, norms, spread = moments(operands)
+        self.spread = spread[:, None, None]
+
+        # An accelerator cannot look for close pairs. Under the mean rule, float64 products resolve all that matter.
+        value_at_zero, self.steepness = origin(profile)
+        mean_rule = operands.bandwidth is None and not task.spec.bandwidth and min(profile.scales) > 1e-3
+        wide = sum_dtype(device) != compute_dtype(task.dtype)
+        self.uses_products = self.branches or (wide and mean_rule and self.steepness < 10)
+        widen = sum(task.sizes) <= FEW_ROWS or (self.is_radial and self.uses_products and not self.branches)
+        self.dtype = sum_dtype(device) if widen else product_dtype(task.dtype, device)
+
+        if not self.is_radial:
+            self.height, self.gain, self.at_zero = self.spread * 0 + 1, self.spread * 0 + 2, 0.0
+            return
+        bandwidth = settle_bandwidth(operands, task.spec, spread)[:, None, None]
+        self.widest = bandwidth * max(profile.scales) + profile.epsilon
+        self.unit = self.widest.rsqrt()
+        self.height = bandwidth.sqrt() if profile.family == Family.ENERGY else bandwidth * 0 + 1
+        self.centred = centred.mul_(self.unit).to(self.dtype)
+        self.norms = (norms[..., None] / self.widest).to(self.dtype)
+        if self.weights is not None and not task.row_sums:  # padding rows often coincide: keep them from looking close
+            self.norms += (self.weights == 0)[..., None] * (1 + self.norms)
+        self.gain = 4 * self.unit * self.height
+        self._set_terms(task, bandwidth)
+        self.at_zero = 0.0 if profile.moment else value_at_zero * sum(self.amplitudes)
+        self.largest_norm = self.norms.max().item() if self.branches else math.inf
+        if self.branches and not self.largest_norm < FARTHEST:  # products would overflow, or one problem is NaN
+            self.uses_products = bool(self.norms.nan_to_num(0).max() < FARTHEST)
+
+    def _set_terms(self, task: Task, bandwidth: Tensor) -> None:
+        profile, mix = self.profile, self.operands.mix
+        widest = max(profile.scales)
+        self.rates: list[float] | list[Tensor] = [widest / scale for scale in profile.scales]
+        negligible = 4 * torch.finfo(compute_dtype(task.dtype)).eps * min(profile.scales)
+        regular = not profile.epsilon or (self.branches and profile.epsilon <= negligible * bandwidth.min().item())
+        if not regular:
+            self.rates = [(self.widest / width).to(self.dtype) for width in term_widths(bandwidth, task.spec)]
+        self.amplitudes: list[float] | list[Tensor] = list(profile.amplitudes)
+        if mix is not None:
+            self.amplitudes = [a * mix[:, s, None, None] for s, a in enumerate(profile.amplitudes)]
+        self.is_ladder = profile.is_ladder and regular and mix is None
+
+    @cached_property
+    def points(self) -> Tensor:
+        """The rows as given, for exact differences and inner products."""
+        return pool(self.operands.x, self.operands.y, self.dtype)
+
+    @cached_property
+    def too_close(self) -> Tensor | None:
+        """For each row, the `t` below which products are not trusted; None if no pair can be that close."""
+        slack = min(self.profile.scales) / max(self.profile.scales) / max(self.steepness, 1)
+        if not self.branches or (slack and CLOSE * self.largest_norm <= slack):
+            return None
+        limit = CLOSE * self.norms - slack + torch.finfo(self.dtype).tiny
+        if self.profile.family == Family.GAUSSIAN:
+            limit = limit.minimum(GAUSSIAN_REACH + BLUR * self.norms)
+        return limit
+
+    def kernel(self, t: Tensor, with_fall: bool) -> tuple[Tensor, Tensor | None]:
+        """The kernel's value and fall, in tensors of their own. May overwrite `t`."""
+        if self.is_ladder:
+            return self._ladder(t, with_fall)
+        if self.profile.family != Family.GAUSSIAN:
+            t.clamp_min_(0)
+        values = falls = None
+        for rate, amplitude in zip(self.rates, self.amplitudes, strict=True):
+            scaled = t if isinstance(rate, float) and rate == 1 else t * rate
+            value, fall = radial(self.profile, scaled, with_fall or self.profile.moment)
+            if fall is not None and self.profile.moment:
+                value = (scaled * fall).masked_fill_(scaled == 0, 0)
+            elif fall is not None:
+                falls = _accumulate(falls, fall.clone() if fall is value and falls is None else fall, amplitude * rate)
+            values = _accumulate(values, value, amplitude)
+        assert values is not None
+        return values, falls
+
+    def _ladder(self, t: Tensor, with_fall: bool) -> tuple[Tensor, Tensor | None]:
+        """With `p = exp(-t)`: the value is p + p^2 + p^4 + p^8 + p^16, and the fall p + 2 p^2 + ... + 16 p^16."""
+        limit = largest_exponent(self.dtype)
+        underflows = not self.largest_norm * 4 * 16 < limit
+        power = (t.clamp_max_(limit / 2) if underflows else t).neg_().exp_()
+        value = torch.addcmul(power, power, power)
+        fall = torch.addcmul(power, power, power, value=2) if with_fall else None
+        for exponent in (4, 8, 16):
+            power.mul_(power)
+            if underflows:
+                power.clamp_min_(math.exp(-limit / 2))
+            value.addcmul_(power, power)
+            if fall is not None:
+                fall.addcmul_(power, power, value=exponent)
+        return value, fall
+
+
+def _accumulate(total: Tensor | None, term: Tensor, factor: float | Tensor) -> Tensor:
+    """`total + factor * term`, in the memory of `total`, or of `term` if it is the first."""
+    if isinstance(factor, Tensor):
+        factor = factor.to(term.dtype)
+        return term.mul_(factor) if total is None else total.addcmul_(term, factor)
+    if total is None:
+        return term if factor == 1 else term.mul_(factor)
+    return total.add_(term, alpha=factor)

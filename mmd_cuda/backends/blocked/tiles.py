@@ -1,0 +1,143 @@
+"""One block of pairs: its kernel values, and its *pull* on the rows and columns, from which gradients are made.
+
+Products are written in place or through `out=`, which autocast leaves alone.
+"""
+
+from abc import ABC, abstractmethod
+
+import torch
+from torch import Tensor
+
+from ...problem import strips
+from ...profiles import polynomial
+from .cloud import FARTHEST, Cloud
+
+CPU_DIFFERENCES, ACCELERATOR_DIFFERENCES = 1 << 19, 1 << 23  # elements held at once
+
+
+def _product(a: Tensor, b: Tensor) -> Tensor:
+    return torch.bmm(a, b, out=a.new_empty(a.shape[0], a.shape[1], b.shape[2]))
+
+
+class Tile(ABC):
+    def __init__(self, cloud: Cloud, rows: slice, columns: slice) -> None:
+        self.cloud, self.rows, self.columns = cloud, rows, columns
+
+    @abstractmethod
+    def evaluate(self, with_fall: bool) -> tuple[Tensor, Tensor | None]:
+        """The kernel's values and falls. Call it once."""
+
+    @abstractmethod
+    def pull(self, falls: Tensor, on_columns: bool) -> Tensor:
+        """`sum over j of falls[i, j] * (z_j - z_i)` for each row `i`, or the like for each column."""
+
+    def _oriented(self, falls: Tensor, on_columns: bool) -> tuple[Tensor, slice, slice]:
+        return (falls.mT, self.columns, self.rows) if on_columns else (falls, self.rows, self.columns)
+
+
+class InnerProductTile(Tile):
+    """For `Polynomial`, whose pull is `sum over j of slope[i, j] * z_j`."""
+
+    def evaluate(self, with_fall: bool) -> tuple[Tensor, Tensor | None]:
+        points = self.cloud.points
+        products = _product(points[:, self.rows], points[:, self.columns].mT)
+        return polynomial(self.cloud.profile, products, points.shape[-1], with_fall)
+
+    def pull(self, falls: Tensor, on_columns: bool) -> Tensor:
+        falls, _, others = self._oriented(falls, on_columns)
+        return _product(falls, self.cloud.points[:, others])
+
+
+class DifferenceTile(Tile):
+    """Exact differences, a few rows at a time."""
+
+    def _differences(self, own: slice, others: slice) -> list[tuple[slice, Tensor, Tensor]]:
+        points = self.cloud.points
+        a, b = points[:, own, None], points[:, None, others]
+        budget = CPU_DIFFERENCES if self.cloud.branches else ACCELERATOR_DIFFERENCES
+        return [(part, a[:, part], b) for part in strips(0, a.shape[1], max(1, budget // b.numel()))]
+
+    def evaluate(self, with_fall: bool) -> tuple[Tensor, Tensor | None]:
+        unit = self.cloud.unit.to(self.cloud.dtype)[..., None]
+        parts = [(b - a).mul_(unit).square_().sum(-1) for _, a, b in self._differences(self.rows, self.columns)]
+        t = torch.cat(parts, 1).clamp_max_(FARTHEST)
+        idle = (t == 0) | (t == FARTHEST)
+        values, falls = self.cloud.kernel(t, with_fall)
+        return values, None if falls is None else falls.masked_fill_(idle, 0)
+
+    def pull(self, falls: Tensor, on_columns: bool) -> Tensor:
+        falls, own, others = self._oriented(falls, on_columns)
+        parts = [(b - a).mul_(falls[:, part, :, None]).sum(2) for part, a, b in self._differences(own, others)]
+        return torch.cat(parts, 1).mul_(self.cloud.unit)
+
+
+class GramTile(Tile):
+    """`|a|^2 + |b|^2 - 2ab`, with exact differences for the few pairs that are too close for it."""
+
+    def __init__(self, cloud: Cloud, rows: slice, columns: slice) -> None:
+        super().__init__(cloud, rows, columns)
+        self.t = cloud.norms[:, rows] + cloud.norms[:, columns].mT
+        self.t.baddbmm_(cloud.centred[:, rows], cloud.centred[:, columns].mT, alpha=-2)
+        self.close: tuple[Tensor, ...] = ()  # problem, row and column of each close pair
+        self.is_usable = cloud.too_close is None or self._mend(cloud.too_close[:, rows])
+        if rows == columns:
+            self.t.diagonal(0, 1, 2).zero_()
+
+    def _mend(self, limit: Tensor) -> bool:
+        """Recompute the close pairs, unless there are so many that a `DifferenceTile` is the better way."""
+        t, cloud = self.t, self.cloud
+        if self.rows == self.columns:
+            t.diagonal(0, 1, 2).fill_(torch.inf)
+        problem, row = (t.amin(-1) < limit[..., 0]).nonzero(as_tuple=True)
+        if not len(row):
+            return True
+        suspect, column = (t[problem, row] < limit[problem, row]).nonzero(as_tuple=True)
+        if len(column) > min(t.numel() // 8, 16 * CPU_DIFFERENCES // cloud.points.shape[-1]):
+            return False
+        self.close = problem, row, column = problem[suspect], row[suspect], column
+        self.differences = cloud.points[:, self.columns][problem, column] - cloud.points[:, self.rows][problem, row]
+        self.differences *= cloud.unit[problem, 0]
+        self.distances = self.differences.square().sum(-1)
+        t[self.close] = self.distances
+        return True
+
+    def evaluate(self, with_fall: bool) -> tuple[Tensor, Tensor | None]:
+        values, falls = self.cloud.kernel(self.t, with_fall)
+        if falls is not None:
+            if self.rows == self.columns:
+                falls.diagonal(0, 1, 2).zero_()
+            if self.close:
+                falls[self.close] = falls[self.close].masked_fill_(self.distances == 0, 0)
+        return values, falls
+
+    def pull(self, falls: Tensor, on_columns: bool) -> Tensor:
+        if not self.close:
+            return self._pull_by_product(falls, on_columns)
+        problem, row, column = self.close
+        exact = falls[self.close][:, None] * self.differences
+        pull = self._pull_by_product(falls.index_put(self.close, falls.new_zeros(())), on_columns)
+        at = problem * pull.shape[1] + (column if on_columns else row)
+        pull.view(-1, pull.shape[-1]).index_add_(0, at, exact, alpha=-1 if on_columns else 1)
+        return pull
+
+    def _pull_by_product(self, falls: Tensor, on_columns: bool) -> Tensor:
+        falls, own, others = self._oriented(falls, on_columns)
+        centred = self.cloud.centred
+        return _product(falls, centred[:, others]).addcmul_(falls.sum(-1, keepdim=True), centred[:, own], value=-1)
+
+
+def open_tile(cloud: Cloud, rows: slice, columns: slice) -> Tile:
+    """The fastest kind of tile that is accurate for these pairs."""
+    if not cloud.is_radial:
+        return InnerProductTile(cloud, rows, columns)
+    if cloud.uses_products:
+        tile = GramTile(cloud, rows, columns)
+        if tile.is_usable:
+            return tile
+    return DifferenceTile(cloud, rows, columns)
+
+
+def tile_side(device: torch.device, features: int) -> int:
+    """Rows and columns of a tile: within the cache on the CPU, unless the products dominate."""
+    side = 2048 if device.type != "cpu" else 1024 if features >= 512 else 512
+    return max(16, min(side, (1 << 22) // features))

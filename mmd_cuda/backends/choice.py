@@ -1,0 +1,97 @@
+"""Which backend and path serve a task, and the `backend` context that overrides the choice."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from enum import IntEnum
+
+import torch
+from torch import Tensor
+
+from ..problem import Kind, Task
+from ..profiles import Family
+from . import gpu
+
+
+class Path(IntEnum):
+    """Up to WIDE, the values of `Path` in `csrc/job.h`."""
+
+    SMALL = 0
+    FEW = 1
+    TILED = 2
+    STREAMED = 3
+    WIDE = 4
+    BLOCKED = 5
+
+    @property
+    def backend(self) -> str:
+        return "torch" if self == Path.BLOCKED else "triton" if self >= Path.STREAMED else "cuda"
+
+
+# The thresholds follow from operation counts; docs/architecture.md says how to measure them for a card.
+TINY_ROWS = 128  # below, the other paths would mostly sweep padding
+SMALL_ROWS = 512  # the small path's shared memory holds this many columns
+SMALL_WORK = 1 << 27  # pairs times features, over the batch
+FEW_FEATURES = 8
+STREAMED_FEATURES = 128
+FLOAT16_SLOPES = 2.0**16  # the steepest term over the flattest
+
+forced: ContextVar[str | None] = ContextVar("mmd_cuda_backend", default=None)
+
+
+@contextmanager
+def backend(name: str | None) -> Iterator[None]:
+    """Force `"cuda"`, `"triton"` or `"torch"` for the calls inside; `None` restores the automatic choice.
+
+    A call that the backend cannot serve raises a `RuntimeError` that says why.
+    """
+    if name not in ("cuda", "triton", "torch", None):
+        raise ValueError(f'backend must be "cuda", "triton" or "torch", not {name!r}')
+    token = forced.set(name)
+    try:
+        yield
+    finally:
+        forced.reset(token)
+
+
+def choose(task: Task, x: Tensor) -> tuple[Path, str]:
+    """The path and the reason for it."""
+    name = forced.get()
+    if name == "torch":
+        return Path.BLOCKED, "it was forced"
+    obstacle = gpu.cuda_obstacle(x.device)
+    if task.spec.profile.family == Family.POLYNOMIAL:
+        obstacle = "Polynomial is not radial and has no fused kernel"
+    if name == "triton" and not obstacle and task.kind == Kind.SWEEP:
+        obstacle = _tensor_core_obstacle(task, x.device)
+        if not obstacle:
+            return _tensor_core_path(task), "it was forced"
+    if obstacle:
+        if name:
+            raise RuntimeError(f'backend("{name}") cannot serve this call: {obstacle}')
+        return Path.BLOCKED, obstacle
+
+    rows, problems = sum(task.sizes), len(x) if x.ndim == 3 else 1
+    if rows <= TINY_ROWS or (rows <= SMALL_ROWS and problems * rows * rows * max(task.features, 64) <= SMALL_WORK):
+        return Path.SMALL, "the batch is small, so launches are the whole cost"
+    if task.kind != Kind.SWEEP:
+        return Path.TILED, "each entry of a matrix needs exact differences"
+    if task.features <= FEW_FEATURES:
+        return Path.FEW, f"rows of up to {FEW_FEATURES} features fit in registers"
+    obstacle = "it was forced" if name else _tensor_core_obstacle(task, x.device)
+    if obstacle:
+        return Path.TILED, obstacle
+    return _tensor_core_path(task), "there are enough rows and features to fill the tensor cores"
+
+
+def _tensor_core_obstacle(task: Task, device: torch.device) -> str | None:
+    profile = task.spec.profile
+    if task.dtype == torch.float64:
+        return "float64 needs exact differences"
+    if max(profile.scales) / min(profile.scales) * max((1, *profile.parameters)) > FLOAT16_SLOPES:
+        return "the kernel's slopes span more than float16 holds"
+    return gpu.triton_obstacle(device)
+
+
+def _tensor_core_path(task: Task) -> Path:
+    return Path.STREAMED if task.features <= STREAMED_FEATURES else Path.WIDE

@@ -1,0 +1,88 @@
+"""The two primitives, without autograd: the sweep, and a kernel matrix with its pullback."""
+
+from functools import lru_cache
+
+import torch
+from torch import Tensor
+
+from ..problem import Buffers, Kind, Operands, Spec, Task, coefficients, compute_dtype, sum_dtype
+from . import blocked, fused
+from .choice import Path, choose
+
+
+@lru_cache(maxsize=1024)
+def sweep_task(
+    spec: Spec,
+    dtype: torch.dtype,
+    n: int,
+    m: int,
+    d: int,
+    gradient: tuple[bool, bool],
+    row_sums: bool,
+    normalised: bool,
+) -> Task:
+    xx, xy, yy = (int(block != 0) for block in spec.blocks)
+    across = (xy, xy)
+    if spec.share is None and not row_sums and not all(gradient):  # one of the two mirror blocks is enough
+        across = (0, 2 * xy) if gradient[1] else (2 * xy, 0)
+    visits = ((xx, across[0]), (across[1], yy))
+    rows = spec.share or (n * any(visits[0]), m * any(visits[1]))
+    return Task(
+        Kind.SWEEP, spec, dtype, (n, m), d, rows, gradient, visits, coefficients(spec, n, m, normalised), row_sums
+    )
+
+
+def sweep(
+    operands: Operands, spec: Spec, gradient: tuple[bool, bool] = (False, False), row_sums: bool = False
+) -> Buffers:
+    """The loss, with the gradient of the sides named in `gradient` and, if asked, the row sums."""
+    x, y = operands.x, operands.y
+    assert y is not None
+    *batch, n, d = x.shape
+    task = sweep_task(spec, x.dtype, n, y.shape[-2], d, gradient, row_sums, operands.normalisers is not None)
+    buffers = Buffers(
+        x.new_empty(batch, dtype=sum_dtype(x.device) if spec.precise else compute_dtype(x.dtype)),
+        _empty_gradient(task, x),
+        x.new_empty(*batch, sum(task.rows), 2, dtype=sum_dtype(x.device)) if row_sums else None,
+    )
+    return _run(task, operands, buffers)
+
+
+def matrix(operands: Operands, spec: Spec) -> Tensor:
+    """`k(x_i, y_j)` for all pairs."""
+    x, task = operands.x, _matrix_task(Kind.MATRIX, operands, spec, (False, False))
+    values = x.new_empty(*x.shape[:-1], task.sizes[1] or task.sizes[0], dtype=compute_dtype(x.dtype))
+    _run(task, operands, Buffers(matrix=values))
+    return values
+
+
+def pullback(operands: Operands, spec: Spec, cotangent: Tensor, gradient: tuple[bool, bool]) -> Tensor | None:
+    """The gradient of `sum(cotangent * matrix)`, for the rows of the sides named in `gradient`."""
+    if not any(gradient):
+        return None
+    task = _matrix_task(Kind.PULLBACK, operands, spec, gradient)
+    return _run(task, operands, Buffers(gradient=_empty_gradient(task, operands.x), matrix=cotangent)).gradient
+
+
+def _matrix_task(kind: Kind, operands: Operands, spec: Spec, gradient: tuple[bool, bool]) -> Task:
+    (n, d), m = operands.x.shape[-2:], 0 if operands.y is None else operands.y.shape[-2]
+    on_x, on_y = (1, 0) if kind == Kind.MATRIX else map(int, gradient)
+    visits = ((0, on_x), (on_y, 0)) if m else ((1, 0), (0, 0))
+    return Task(kind, spec, operands.x.dtype, (n, m), d, (n * on_x, m * on_y), gradient, visits, (0.5, 0.5, 0.5), False)
+
+
+def _empty_gradient(task: Task, x: Tensor) -> Tensor | None:
+    on_x, on_y = task.gradient
+    if not (on_x or on_y):
+        return None
+    rows = task.rows[0] * on_x + task.rows[1] * on_y
+    return x.new_empty((*x.shape[:-2], rows, task.features), dtype=compute_dtype(x.dtype))
+
+
+def _run(task: Task, operands: Operands, buffers: Buffers) -> Buffers:
+    path, _ = choose(task, operands.x)
+    if path == Path.BLOCKED:
+        blocked.run(task, operands, buffers)
+    else:
+        fused.run(path, task, operands, buffers)
+    return buffers
