@@ -1,0 +1,1 @@
+"""Differentiable forms of the primitives. Higher layers call `functions`, or build on `tiled`."""

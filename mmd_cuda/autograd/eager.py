@@ -1,0 +1,69 @@
+"""The shells for plain eager calls, where each microsecond counts."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..backends import primitives
+from ..backends.choice import backend, forced
+from ..problem import Operands, Spec
+from . import any_order
+from .first_order import matrix_derivatives, per_operand, scale, sweep_derivatives
+
+
+def differentiable_gradients(
+    function: Callable[[Operands, Spec], Tensor],
+    saved: Sequence[Any],
+    spec: Spec,
+    needs: Sequence[bool],
+    cotangent: Tensor,
+) -> list[Tensor | None]:
+    """The backward under `create_graph=True`, where a stored gradient would pass for a constant."""
+    aliases = [tensor.view_as(tensor) if need else tensor for tensor, need in zip(saved, needs, strict=True)]
+    wanted = [alias for alias, need in zip(aliases, needs, strict=True) if need]
+    gradients = iter(torch.autograd.grad(function(Operands(*aliases), spec), wanted, cotangent, create_graph=True))
+    return [next(gradients) if need else None for need in needs]
+
+
+def sweep_backward(ctx: Any, needs: Sequence[bool], cotangent: Tensor) -> Sequence[Tensor | None]:
+    """`ctx` holds the operands and then the derivatives."""
+    saved = ctx.saved_tensors
+    if torch.is_grad_enabled():
+        with backend(ctx.backend):
+            return differentiable_gradients(any_order.sweep, saved[:7], ctx.spec, needs, cotangent)
+    return per_operand(scale(saved[7:], cotangent), needs, saved[0])
+
+
+class Sweep(torch.autograd.Function):
+    """Makes the derivatives in the forward pass; backward scales them."""
+
+    @staticmethod
+    def forward(ctx: Any, spec: Spec, *operands: Any) -> Tensor:
+        loss, derivatives = sweep_derivatives(Operands(*operands), spec, ctx.needs_input_grad[1:])
+        ctx.spec, ctx.backend = spec, forced.get()
+        ctx.save_for_backward(*operands, *derivatives)
+        return loss
+
+    @staticmethod
+    def backward(ctx: Any, *cotangents: Tensor) -> tuple[Tensor | None, ...]:
+        return None, *sweep_backward(ctx, ctx.needs_input_grad[1:], cotangents[0])
+
+
+class Matrix(torch.autograd.Function):
+    """Saves only its operands; backward recomputes the distances."""
+
+    @staticmethod
+    def forward(ctx: Any, spec: Spec, *operands: Any) -> Tensor:
+        ctx.spec, ctx.backend = spec, forced.get()
+        ctx.save_for_backward(*operands)
+        return primitives.matrix(Operands(*operands), spec)
+
+    @staticmethod
+    def backward(ctx: Any, *cotangents: Tensor) -> tuple[Tensor | None, ...]:
+        saved, needs = Operands(*ctx.saved_tensors), ctx.needs_input_grad[1:]
+        with backend(ctx.backend):
+            if torch.is_grad_enabled():
+                return None, *differentiable_gradients(any_order.matrix, saved, ctx.spec, needs, cotangents[0])
+            return None, *per_operand(matrix_derivatives(saved, ctx.spec, needs, cotangents[0]), needs, saved.x)
