@@ -1,0 +1,99 @@
+"""The class-wise and the joint MMD of domain adaptation."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import checks
+from .joint import linear_estimate, quadratic_form
+from .kernels import Kernel, or_default
+from .problem import compute_dtype, normalisers, sum_dtype
+
+
+def lmmd(
+    source: Tensor, target: Tensor, source_labels: Tensor, target_probs: Tensor, kernel: Kernel | None = None
+) -> Tensor:
+    """DSAN's local MMD: the mean of the weighted MMDs of the classes that both sides show; 0 if there is none.
+
+    Args:
+        source: `(n, d)`.
+        target: `(m, d)`.
+        source_labels: `(n,)` integers from 0 to `classes - 1`.
+        target_probs: `(m, classes)`, non-negative. They get no gradient. The target shows the classes of their argmax.
+        kernel: As in `mmd2`.
+    """
+    source, target = checks.samples(source, target, ("source", "target"))
+    checks.pooled_rows(source.shape[0] + target.shape[0], "source and target")
+    labels, probs = checks.tensor("source_labels", source_labels), checks.tensor("target_probs", target_probs)
+    if labels.is_floating_point():
+        raise TypeError(f"source_labels must be integers, not {labels.dtype}: use source_labels.long()")
+    if labels.shape != source.shape[:1]:
+        raise ValueError(
+            f"source_labels must have the shape ({len(source)},), a class a row, not {tuple(labels.shape)}"
+        )
+    if probs.ndim != 2 or probs.shape[0] != target.shape[0] or not probs.shape[1]:
+        raise ValueError(f"target_probs must have the shape ({len(target)}, classes), not {tuple(probs.shape)}")
+    checks.same_device("source_labels", labels, "source", source)
+    checks.same_device("target_probs", probs, "target", target)
+
+    probs = probs.detach().to(sum_dtype(source.device))
+    classes = torch.arange(probs.shape[1], device=source.device)
+    members = (labels[:, None] == classes).to(probs.dtype)
+    counts, masses = members.sum(0), probs.sum(0)
+    shared = (probs.argmax(1, keepdim=True) == classes).any(0) & (counts * masses > 0)
+    class_weights = torch.where(shared, torch.cat([members / counts, probs / -masses]), 0)
+    valid = (counts.sum() == source.shape[0]) & (probs.amin() >= 0) & (masses.sum() < torch.inf)
+    divisor = torch.where(valid, shared.sum(dtype=probs.dtype).clamp_min(1), torch.nan)
+    total = quadratic_form([(source, target, or_default(kernel))], class_weights / divisor, class_weights, False)
+    return total.to(compute_dtype(source.dtype))
+
+
+def jmmd(
+    source_layers: Sequence[Tensor],
+    target_layers: Sequence[Tensor],
+    kernels: Sequence[Kernel | None] | None = None,
+    *,
+    estimator: str = "biased",
+) -> Tensor:
+    """The joint MMD of several layers of features, whose kernel is the product of the layers' kernels.
+
+    Args:
+        source_layers: For each layer an `(n, d)` tensor; `d` may differ between layers.
+        target_layers: For each layer an `(m, d)` tensor.
+        kernels: One for each layer, as in `mmd2`. A bandwidth rule sees its own layer.
+        estimator: As in `mmd2`.
+    """
+    count = len(_sequence("source_layers", source_layers, None))
+    _sequence("target_layers", target_layers, count)
+    layers = []
+    for k, kernel in enumerate([None] * count if kernels is None else _sequence("kernels", kernels, count)):
+        names = (f"source_layers[{k}]", f"target_layers[{k}]")
+        x, y = checks.samples(source_layers[k], target_layers[k], names)
+        checks.same_device(names[0], x, "source_layers[0]", source_layers[0])
+        if (x.shape[0], y.shape[0]) != (source_layers[0].shape[0], target_layers[0].shape[0]):
+            raise ValueError(f"{names[0]} and {names[1]} must have the same rows as the first layer's")
+        layers.append((x, y, or_default(kernel, f"kernels[{k}]")))
+    n, m = x.shape[0], y.shape[0]
+    checks.estimator(estimator, n, m)
+    dtype = torch.float64 if any(layer[0].dtype == torch.float64 for layer in layers) else torch.float32
+    if dtype == torch.float64:
+        layers = [(x.double(), y.double(), kernel) for x, y, kernel in layers]
+    if estimator == "linear":
+        return linear_estimate(layers).to(dtype)
+
+    checks.pooled_rows(n + m, "source_layers and target_layers")
+    xx, xy, yy = normalisers(n, n, m, m, estimator == "unbiased")
+    in_y = (torch.arange(n + m, device=x.device) >= n).to(sum_dtype(x.device))
+    in_x = 1 - in_y
+    left, right = torch.stack([in_x * xx - in_y * xy, in_y * yy - in_x * xy], 1), torch.stack([in_x, in_y], 1)
+    return quadratic_form(layers, left, right, estimator == "unbiased").to(dtype)
+
+
+def _sequence(name: str, value: Any, length: int | None) -> Sequence[Any]:
+    if not isinstance(value, Sequence | torch.nn.ModuleList):
+        raise TypeError(f"{name} must be a list with an entry for each layer, not {type(value).__name__}")
+    if not len(value) or length not in (None, len(value)):
+        raise ValueError(f"{name} must have {length or 'one or more'} entries, one for each layer, not {len(value)}")
+    return list(value)

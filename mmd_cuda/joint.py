@@ -1,0 +1,109 @@
+"""Sums of a product of kernels, one for each layer of features. LMMD, JMMD and the linear estimator rest on them."""
+
+import math
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import checks
+from .autograd import any_order, formulas, functions
+from .autograd.tiled import Part, Tensors, Tile, TiledSum
+from .kernels import Kernel, RadialKernel
+from .problem import Operands, Spec, compute_dtype, pool, strips, sum_dtype, upper_triangle
+from .profiles import origin
+
+Layer = tuple[Tensor, Tensor, Kernel]  # x, y and their kernel
+CPU_SIDE, ACCELERATOR_SIDE = 1024, 2048
+LINEAR_ENTRIES = 1 << 20  # rows times features and terms in one tile of the linear estimator
+
+
+def _flatten(bound: Sequence[tuple[Operands, Spec]]) -> list[Any]:
+    """Four tensors for each layer, with a batch axis: x, y, the settled bandwidth and the mix."""
+    return [
+        part
+        for operands, spec in bound
+        for ready in [any_order.settled(operands, spec)]
+        for part in ready[:2] + ready[5:]
+    ]
+
+
+def quadratic_form(layers: Sequence[Layer], left: Tensor, right: Tensor, skip_diagonal: bool) -> Tensor:
+    """`sum over i, j of P_ij * product of the layers' kernels`, over the pooled rows, for `P = left @ right.T`.
+
+    `P` is symmetric and constant, and the entries that count sum to 0.
+    """
+    bound = [kernel.bind(Operands(pool(x, y, compute_dtype(x.dtype)), None)) for x, y, kernel in layers]
+    specs = [spec for _, spec in bound]
+    level = math.prod([origin(spec.profile)[0] * sum(spec.profile.amplitudes) for spec in specs])
+
+    def contract(blocks: list[Tensor], left: Tensor, right: Tensor, diagonal: bool) -> Tensor:
+        values = (math.prod(blocks[1:], start=blocks[0]) - level).to(left.dtype)  # so that equal rows give exactly 0
+        total = (values @ right * left).sum((-2, -1))
+        if diagonal and skip_diagonal:
+            return total - (values.diagonal(0, -2, -1) * (left * right).sum(-1)).sum(-1)
+        return total if diagonal else 2 * total
+
+    side = CPU_SIDE if left.is_cpu else ACCELERATOR_SIDE
+    if left.shape[0] <= side:
+        return contract([functions.matrix(*layer) for layer in bound], left, right, True)
+
+    def term(diagonal: bool, left: Tensor, right: Tensor, *rest: Any) -> Tensors:
+        parts = [rest[4 * k : 4 * k + 4] for k in range(len(specs))]
+        tiles = [Operands(a, None if diagonal else b, bandwidth=width, mix=mix) for a, b, width, mix in parts]
+        return [contract([functions.matrix(*pair) for pair in zip(tiles, specs, strict=True)], left, right, diagonal)]
+
+    def tiles(inputs: Tensors) -> Iterator[Tile]:
+        for batch in strips(0, len(inputs[0]), 1):
+            for rows, columns in upper_triangle(strips(0, inputs[0].shape[1], side)):
+                reads: list[Part] = [(0, (batch, rows)), (1, (batch, columns))]
+                for k in range(2, len(inputs), 4):
+                    reads += [(k, (batch, rows)), (k, (batch, columns)), (k + 2, (batch,)), (k + 3, (batch,))]
+                yield Tile(partial(term, rows == columns), reads, [(0, (batch,))])
+
+    return TiledSum(tiles, _scalar)(left[None], right[None], *_flatten(bound))[0][0]
+
+
+def linear_estimate(layers: Sequence[Layer]) -> Tensor:
+    """The mean over `j = i + 1 mod n` of `k(x_i, x_j) + k(y_i, y_j) - k(x_i, y_j) - k(y_i, x_j)`."""
+    n = layers[0][0].shape[-2]
+    if any(
+        isinstance(k, RadialKernel) and isinstance(k.bandwidth, str) and k.bandwidth == "median" for *_, k in layers
+    ):
+        checks.pooled_rows(2 * n, "for the median rule, x and y")
+    bound = [kernel.bind(Operands(x, y)) for x, y, kernel in layers]
+    specs, inputs = [spec for _, spec in bound], _flatten(bound)
+
+    def term(*tensors: Any) -> Tensors:
+        factors = []
+        for k, spec in enumerate(specs):
+            x, y, next_x, next_y, bandwidth, mix = tensors[6 * k : 6 * k + 6]
+            pairs = ((x, next_x), (y, next_y), (x, next_y), (y, next_x))
+            factors.append(formulas.paired(pairs, spec, bandwidth, mix))
+        xx, yy, xy, yx = math.prod(factors[1:], start=factors[0]).unbind(-1)
+        return [(xx - xy + (yy - yx)).sum(1) / n]
+
+    def tiles(inputs: Tensors) -> Iterator[Tile]:
+        longest = max(1, LINEAR_ENTRIES // width)
+        cuts = [(rows, slice(rows.start + 1, rows.stop + 1)) for rows in strips(0, n - 1, longest)]
+        for batch in strips(0, len(inputs[0]), max(1, longest // n)):
+            for rows, following in [*cuts, (slice(n - 1, n), slice(0, 1))]:
+                reads: list[Part] = []
+                for k in range(0, len(inputs), 4):
+                    reads += [(k + side, (batch, part)) for part in (rows, following) for side in (0, 1)]
+                    reads += [(k + 2, (batch,)), (k + 3, (batch,))]
+                yield Tile(term, reads, [(0, (batch,))])
+
+    width = sum(operands.x.shape[-1] + 4 * len(spec.profile.scales) for operands, spec in bound)
+    if inputs[0].shape[0] * n * width <= LINEAR_ENTRIES:
+        parts = [inputs[k : k + 4] for k in range(0, len(inputs), 4)]
+        (loss,) = term(*[t for x, y, *rest in parts for t in (x, y, x.roll(-1, 1), y.roll(-1, 1), *rest)])
+    else:
+        (loss,) = TiledSum(tiles, _scalar)(*inputs)
+    return loss.reshape(layers[0][0].shape[:-2])
+
+
+def _scalar(inputs: Tensors) -> list[Tensor]:
+    return [torch.zeros(len(inputs[0]), dtype=sum_dtype(inputs[0].device), device=inputs[0].device)]
