@@ -10,7 +10,7 @@ from ...moments import moments, settle_bandwidth, term_widths
 from ...problem import Operands, Task, compute_dtype, pool, pooled_weights, product_dtype, sum_dtype
 from ...profiles import Family, largest_exponent, origin, radial
 
-# `|a|^2 + |b|^2 - 2ab` is trusted for a pair unless D + slack < CLOSE * |a|^2. `csrc/plan.cuh` has the same rule.
+# `|a|^2 + |b|^2 - 2ab` is trusted for a pair unless D + slack < CLOSE * |a|^2. `csrc/header.cuh` has the same rule.
 CLOSE = 1 / 16
 GAUSSIAN_REACH = 30.0  # widths beyond which a Gaussian is too flat for the error of D to matter
 BLUR = 2.0**-15  # times |a|^2: more than rounding can add to D

@@ -1,0 +1,85 @@
+"""Compiles the Triton kernels for GPUs that are not there, and prints what each would need, one JSON row a kernel.
+
+python -m tests.no_gpu.compile_triton 90 [--variants]
+"""
+
+import argparse
+import json
+import re
+import subprocess
+from types import SimpleNamespace
+from unittest import mock
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from mmd_cuda.backends.primitives import sweep_task
+from mmd_cuda.problem import Spec
+from mmd_cuda.profiles import DEFAULT_SCALES, Family, Profile
+from mmd_cuda.triton_kernels.launch import launcher
+
+LADDER = Profile(Family.GAUSSIAN, DEFAULT_SCALES, (1.0,) * 5)
+BOTH = (True, True)
+# features, split, gradient, profile
+TABLE = [(d, split, BOTH, LADDER) for d in (64, 128, 256) for split in (True, False)]
+VARIANTS = [
+    (16, True, (True, False), Profile(Family.ENERGY)),
+    (32, True, (False, False), LADDER),
+    (32, False, BOTH, Profile(Family.RATIONAL_QUADRATIC, parameters=(2.0,))),
+    (16, True, (False, False), Profile(Family.MATERN_5_2, (1.0,) * 9, (1.0,) * 9, moment=True)),
+    (256, True, (False, False), Profile(Family.MATERN_3_2)),
+    (256, False, (False, True), Profile(Family.LAPLACE)),
+]
+
+
+def compiled(capability, d, split, gradient, profile, sizes=(300, 200)):
+    """The distinct kernels that one task launches."""
+    kernels, run = {}, triton.JITFunction.run
+
+    def compile_only(function, *arguments, warmup, **options):
+        kernel = run(function, *arguments, warmup=True, **options)
+        kernels[kernel.hash] = kernel
+
+    driver = SimpleNamespace(
+        get_current_target=lambda: GPUTarget("cuda", capability, 32),
+        get_current_device=lambda: capability,
+        get_current_stream=lambda device: 0,
+    )
+    task = sweep_task(Spec(profile), torch.float32, *sizes, d, gradient, False, False)
+    with mock.patch.object(triton.runtime.driver, "_active", driver), mock.patch.object(triton.JITFunction, "run", compile_only):
+        launcher(task, d > 128, split, capability).launch(1, torch.empty(16, dtype=torch.uint8), 256 * sizes[0], 1)
+    return kernels
+
+
+def resources(kernel):
+    cubin = kernel.metadata_group[f"{kernel.name}.cubin"]
+    usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin], text=True)
+    registers, spilled = map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())
+    ptx = kernel.asm["ptx"]
+    return {
+        "kernel": kernel.name,
+        "shared": kernel.metadata.shared,
+        "tensor_memory": kernel.metadata.tmem_size or 0,
+        "registers": registers,
+        "spilled": spilled,
+        "mma": sorted(set(re.findall(r"\b(mma\.sync|wgmma|tcgen05\.mma)\b", ptx))),
+        "wide_copies": bool(re.search(r"cp\.async\.cg.*(0x10|16)", ptx)),
+    }
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("capability", type=int)
+    parser.add_argument("--variants", action="store_true", help="other kernels and gradients, in place of the table")
+    options = parser.parse_args()
+    for case in VARIANTS if options.variants else TABLE:
+        kernels = compiled(options.capability, *case)
+        resized = compiled(options.capability, *case, sizes=(16384, 1))
+        for kernel in kernels.values():
+            row = {"d": case[0], "split": case[1], **resources(kernel), "recompiles": resized.keys() != kernels.keys()}
+            print(json.dumps(row), flush=True)
+
+
+if __name__ == "__main__":
+    main()
