@@ -1,0 +1,1 @@
+"""The benchmark suite of mmd-cuda. `python -m bench --help` lists its options."""
