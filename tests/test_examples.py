@@ -18,9 +18,12 @@ EXAMPLES = Path(__file__).parents[1] / "examples"
 
 @pytest.fixture
 def example(monkeypatch):
-    """Imports an example by its name."""
+    """Imports an example by its name. One thread runs it: on a busy machine, small steps wait on a second."""
     monkeypatch.syspath_prepend(EXAMPLES)
-    return importlib.import_module
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield importlib.import_module
+    torch.set_num_threads(threads)
 
 
 @pytest.fixture
