@@ -21,7 +21,7 @@ from .worker import Worker
 from .workloads import WORKLOADS
 
 CONTENDERS = list(dict.fromkeys(entry.name for workload in WORKLOADS.values() for entry in workload.contenders))
-TIMING_SECONDS = {"quick": 0.15, "full": 0.3}
+TIMING_SECONDS = {"quick": 0.1, "full": 0.2}
 SLOWEST_MS = {("quick", "cuda"): 300, ("full", "cuda"): 1000, ("quick", "cpu"): 1000, ("full", "cpu"): 15000}
 TIMEOUT_SECONDS = {"cuda": 180, "cpu": 600}
 

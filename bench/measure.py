@@ -84,15 +84,23 @@ def _fill(row: Row, case: Case, contender: Contender, inputs: Inputs, seconds: f
             row["forward_ms"] = timing.measure(step.forward, device, seconds / 2).ms
 
     on_gpu = device.type == "cuda"
-    if workload.has_floor and contender.role in (OURS, BACKEND) and case.shape.pairs <= truth.MOST_PAIRS:
-        row["note"] = mmd_cuda.explain(*inputs)
-    if on_gpu and row["step_ms"] <= SHORT_MS and "pykeops" not in contender.packages:  # KeOps has its own stream
-        row |= _replay(step, device, seconds / 2)
+    short = on_gpu and row["step_ms"] <= SHORT_MS and "pykeops" not in contender.packages  # KeOps has its own stream
     if workload.has_floor and contender.role == OURS:
         least = partial(floor.floor, case.shape, case.dtype, on_gpu, floor.rates(device))
         row["floor_ms"], row["floor_bound"] = least()
-        if "replay_ms" in row:
+        if short:
             row["replay_floor_ms"] = least(in_graph=True).ms
+    if workload.has_floor and contender.role in (OURS, BACKEND) and case.shape.pairs <= truth.MOST_PAIRS:
+        row["note"] = _path(inputs)
+    if short:  # last, since a failed capture can leave the context unusable
+        row |= _replay(step, device, seconds / 2)
+
+
+def _path(inputs: Inputs) -> str:
+    try:
+        return mmd_cuda.explain(*inputs)
+    except Exception as error:
+        return f"explain failed: {_summary(error)}"
 
 
 def _replay(step: Step, device: torch.device, seconds: float) -> Row:

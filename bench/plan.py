@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from .cases import BACKEND, Case, Contender, Shape
+from .cases import BACKEND, RIVAL, Case, Contender, Shape
 from .data import DTYPES
 from .workloads import WORKLOADS
 
@@ -50,10 +50,12 @@ def _is_chosen(case: Case, contender: Contender, selection: Selection, on_gpu: b
     if selection.contenders:
         return contender.name in selection.contenders
     on_grid = case.workload == "grid"
-    if contender.role == BACKEND:
-        return on_grid and on_gpu  # the CPU has one backend
-    if selection.preset == "full":
+    if contender.role == BACKEND:  # the CPU has one backend, and PyTorch's computes every dtype in float32
+        return on_grid and on_gpu and (contender.backend != "torch" or case.dtype == "float32")
+    if selection.preset == "full" or contender.role != RIVAL:
         return True
+    if on_grid and not on_gpu and case.shape.n >= CPU_COMPILED_ROWS:
+        return contender.name == "three-product-compiled"
     if contender.compiled:
-        return on_grid and (on_gpu or case.shape.n >= CPU_COMPILED_ROWS)
+        return on_grid and on_gpu
     return "pykeops" not in contender.packages  # it compiles each formula for seconds

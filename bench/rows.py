@@ -61,7 +61,7 @@ def _processor() -> str:
     cpuinfo = Path("/proc/cpuinfo")
     lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
     name = next((line.split(":")[1].strip() for line in lines if line.startswith("model name")), platform.machine())
-    return f"{name}, {torch.get_num_threads()} threads on {os.cpu_count()} logical cores"
+    return f"{name}, {torch.get_num_threads()} of {os.cpu_count()} threads"
 
 
 def append(folder: Path, row: Row) -> None:

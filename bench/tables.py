@@ -6,12 +6,13 @@ from typing import Any
 import pandas as pd
 
 from . import ranks, rows
-from .cases import OURS, Shape
+from .cases import BACKEND, OURS, Shape
 from .comparison import geometric_mean
 from .data import DTYPES
 from .workloads import LOSS_FORWARD, NEW_SHAPE
 
 MISSING = "-"
+WRONG = 1e-2  # an error that no dtype's rounding explains
 
 
 def table(header: Sequence[str], lines: Iterable[Sequence[Any]]) -> str:
@@ -149,8 +150,13 @@ def rank_scaling(frame: pd.DataFrame) -> str:
 
 
 def failures(frame: pd.DataFrame) -> str:
-    """Every failure, and whatever else kept our automatic choice from a time or a finite result."""
+    """Every failure, whatever else kept our automatic choice from a time, and our results that are plainly wrong."""
+    error = frame[["loss_error", "gradient_error"]].max(axis=1)
     faulty = (frame.status == rows.FAILED) | frame.note.str.startswith(rows.CAPTURE_FAILED)
     faulty |= (frame.role == OURS) & (frame.status != rows.OK)
-    lines = [[row.workload, *_cell(row), row.contender, row.status, row.note] for row in frame[faulty].itertuples()]
-    return table(["Workload", "Shape", "Dtype", "Contender", "Status", "Note"], lines)
+    faulty |= frame.role.isin([OURS, BACKEND]) & (error > WRONG)
+    lines = [
+        [row.workload, *_cell(row), row.contender, row.status, _error(error[row.Index]), row.note or MISSING]
+        for row in frame[faulty].itertuples()
+    ]
+    return table(["Workload", "Shape", "Dtype", "Contender", "Status", "Error", "Note"], lines)

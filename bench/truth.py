@@ -60,7 +60,7 @@ def in_float64(prepare: Callable[..., Function], matrices: float) -> Callable[[I
 
 
 def errors(value: Tensor, gradients: Sequence[Tensor], expected: Expected) -> dict[str, float]:
-    """Relative errors in norm. The gradient's is that of the worst input."""
+    """Relative errors in norm. The gradient's is that of the worst input. NaN, which reads as no entry, is infinity."""
     found = {}
     if expected.value is not None:
         found["loss_error"] = _relative(value, expected.value).item()
@@ -72,4 +72,4 @@ def errors(value: Tensor, gradients: Sequence[Tensor], expected: Expected) -> di
 
 
 def _relative(found: Tensor, exact: Tensor) -> Tensor:
-    return (found.double() - exact).norm() / exact.norm()
+    return ((found.double() - exact).norm() / exact.norm()).nan_to_num(torch.inf, torch.inf)

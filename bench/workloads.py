@@ -37,11 +37,11 @@ def _loss(title: str, cpu: Shapes, gpu: Shapes, ladder: tuple[float, int] = (2.0
     keops = always(partial(rivals.keops, scales=scales))
     contenders = [
         *_ours(always(partial(mmd_cuda.get_MMD, kernel_mul=ratio, kernel_num=terms))),
-        Contender("three-product-compiled", RIVAL, three_product, matrices=2, compiled=True),
-        Contender("three-product", RIVAL, three_product, matrices=terms + 1),
+        Contender("three-product-compiled", RIVAL, three_product, matrices=2.5, compiled=True),
+        Contender("three-product", RIVAL, three_product, matrices=terms + 3),
         Contender("keops", RIVAL, keops, packages=("pykeops",), dtypes=("float32",)),
-        _geomloss(lambda *_: rivals.geomloss(scales), terms + 1),
-        Contender("naive-compiled", RIVAL, naive, matrices=terms + 3, cubes=1, compiled=True),
+        _geomloss(lambda *_: rivals.geomloss(scales), terms + 3),
+        Contender("naive-compiled", RIVAL, naive, matrices=4, compiled=True),  # it stores no differences
         Contender("naive", RIVAL, naive, matrices=terms + 5, cubes=4),
     ]
     exact = partial(truth.ladder_loss, scales=scales)
@@ -149,7 +149,7 @@ WORKLOADS: dict[str, Workload] = {
     "grid": _loss(
         "get_MMD on the grid of the speed contract",
         Shapes(
-            [*_grid((32, 256, 1024), (3, 256)), Shape(4096, 4096, 64)],
+            [*_grid((32, 256, 1024), (3, 64)), Shape(4096, 4096, 64), *_grid((32, 256), (256,))],
             [*_grid((32, 256, 4096, 16384), (3, 64, 256)), *_grid((32, 256, 4096), (2048,))],
         ),
         Shapes(_grid((32, 1024, 16384), (3, 64, 256)), _grid((32, 128, 1024, 4096, 16384, 65536), (3, 64, 256, 2048))),

@@ -127,6 +127,13 @@ def test_the_report_is_drawn_from_the_rows(tmp_path: Path) -> None:
         assert (tmp_path / f"{plot}-float32.png").exists()
 
 
+def test_a_nan_of_ours_is_reported_as_a_failure(tmp_path: Path) -> None:
+    faulty = Contender("ours", OURS, always(lambda x, y: (x.sum() + y.sum()) * math.nan))
+    row = measure.measure(SMALL._replace(workload="gaussian"), faulty, CPU, 0.001)
+    rows.append(tmp_path, row | rows.environment(CPU))
+    assert "| ours | ok | inf |" in report.write(tmp_path)
+
+
 def test_the_full_preset_holds_the_grid_of_the_contract() -> None:
     cases = {case for case, _ in plan(Selection("full", ["grid"]), on_gpu=True)}
     assert cases == {
