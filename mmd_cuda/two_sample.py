@@ -61,21 +61,25 @@ def two_sample_test(
             raise ValueError(f"{name} holds NaN or infinity: drop those rows")
 
     points = pool(x, y, compute_dtype(x.dtype)) if n <= m else pool(y, x, compute_dtype(x.dtype))
-    bound, smaller = _bind(kernels, points), min(n, m)
+    # In random order the observed split's partial sums cancel, and so round, as those of every other draw do.
+    order, smaller = torch.randperm(n + m, generator=generator, device=x.device), min(n, m)
+    points, observed = points[order], order < smaller
+    bound = _bind(kernels, points)
     batches = strips(0, draws, max(1, min(DRAWS_AT_ONCE, MARK_BYTES // (n + m))))
     parts = strips(0, n + m, CPU_SIDE if x.is_cpu else ACCELERATOR_SIDE)
     statistics, largest = (x.new_empty(len(kernels), size, dtype=sum_dtype(x.device)) for size in (draws, 1))
     tiles = len(batches) * len(kernels) * len(parts) * (len(parts) + 1) // 2
     with tqdm(total=tiles, desc="two_sample_test", unit="tile", delay=2, leave=False) as progress:
         for batch in batches:
-            marks = _marks(points, smaller, batch, generator)
+            marks = _marks(observed, smaller, batch, generator)
             for k, (operands, spec) in enumerate(bound):
                 statistics[k, batch], largest[k] = _statistics(operands, spec, marks, smaller, parts, progress.update)
             del marks
     if not statistics.isfinite().all():
         raise ValueError("the kernel gives NaN or infinity on these samples: check its bandwidth and weights")
 
-    tolerance = TIE_ROUNDINGS * torch.finfo(points.dtype).eps * largest / smaller
+    rounding = torch.finfo(points.dtype).eps / smaller + torch.finfo(statistics.dtype).eps  # products, then last sums
+    tolerance = TIE_ROUNDINGS * rounding * largest
     at_or_above = draws - torch.searchsorted(statistics.sort(1).values, statistics - tolerance)
     best = at_or_above.amin(0)
     pvalue = (
@@ -119,14 +123,14 @@ def _bind(kernels: list[Kernel], points: Tensor) -> list[tuple[Operands, Spec]]:
     return bound
 
 
-def _marks(points: Tensor, smaller: int, batch: slice, generator: torch.Generator | None) -> Tensor:
+def _marks(observed: Tensor, smaller: int, batch: slice, generator: torch.Generator | None) -> Tensor:
     """`(draws, rows)`: whether a draw puts a row on the smaller side. Draw 0 is the observed split."""
-    marks = points.new_zeros(batch.stop - batch.start, len(points), dtype=torch.bool)
-    for part in strips(0, len(marks), max(1, RANDOM_KEYS // len(points))):
+    marks = observed.new_zeros(batch.stop - batch.start, len(observed))
+    for part in strips(0, len(marks), max(1, RANDOM_KEYS // len(observed))):
         keys = torch.empty_like(marks[part], dtype=torch.int64).random_(generator=generator)
         marks[part].scatter_(1, keys.topk(smaller, sorted=False).indices, True)
     if batch.start == 0:
-        marks[0, :smaller], marks[0, smaller:] = True, False
+        marks[0] = observed
     return marks
 
 
@@ -141,6 +145,7 @@ def _statistics(
     points, larger = operands.x, marks.shape[1] - smaller
     dtype, wide = product_dtype(points.dtype, points.device), sum_dtype(points.device)
     share = round(smaller / len(points) * 2**23) / 2**23  # so that 1 - share is exact
+    share = share if smaller > 32 else 0.0  # a few marks among exact zeros round less
     row_sums, largest, level = points.new_zeros(len(points), dtype=wide), points.new_zeros(()), None
     quadratic, linear = points.new_zeros(2, len(marks), dtype=wide)
     for k, rows in enumerate(parts):
