@@ -97,9 +97,10 @@ def number(name: str, value: Any, zero: bool = False) -> float:
     """A finite number above 0, or from 0 on if `zero`."""
     if not isinstance(value, int | float | Real):
         raise TypeError(f"{name} must be a number, not {type(value).__name__}")
+    value = float(value)
     if not ((value >= 0 if zero else value > 0) and value < math.inf):
         raise ValueError(f"{name} must be finite and {'non-negative' if zero else 'positive'}, not {value}")
-    return float(value)
+    return value
 
 
 def count(name: str, value: Any, most: int) -> int:

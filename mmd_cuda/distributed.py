@@ -12,16 +12,16 @@ from torch import Tensor
 
 from . import checks, weights
 from .autograd.first_order import per_operand, scale, sweep_derivatives
+from .autograd.modes import uncompiled
 from .kernels import Kernel, or_default
 from .problem import Operands, Spec, compute_dtype, sum_dtype
 
 
+@uncompiled
 def global_mmd2(
     x: Any, y: Any, kernel: Any, estimator: str, x_weights: Any, y_weights: Any, batched: bool, group: dist.ProcessGroup
 ) -> Tensor:
     """`mmd2` with `group=`."""
-    if torch.compiler.is_compiling():
-        return torch.compiler.disable(global_mmd2)(x, y, kernel, estimator, x_weights, y_weights, batched, group)
     if not isinstance(group, dist.ProcessGroup):
         raise TypeError(f"group must be a process group that holds this rank, such as dist.group.WORLD, not {group!r}")
     try:
@@ -142,9 +142,9 @@ class _Share(torch.autograd.Function):
         dist.all_reduce(total, group=group)
         for part, summed in zip(partial, total.split([part.numel() for part in partial]), strict=True):
             part.copy_(summed.view_as(part))
-        for side, part in enumerate(others[:2]):
-            if part is not None:
-                others[side] = torch.nn.functional.pad(part, (0, samples[side].shape[-2] - part.shape[-1]))
+        for side, own in enumerate(others[:2]):
+            if own is not None:
+                others[side] = torch.nn.functional.pad(own, (0, samples[side].shape[-2] - own.shape[-1]))
         ctx.needs = needs
         ctx.save_for_backward(x, None if rows is None else rows.mul_(dist.get_world_size(group)), *others)
         return loss.to(compute_dtype(x.dtype))

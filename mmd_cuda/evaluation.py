@@ -6,7 +6,9 @@ from . import checks
 from .autograd import any_order, functions
 from .kernels import Kernel, or_default
 from .moments import moments, settle_bandwidth
-from .problem import Operands, compute_dtype
+from .problem import Operands, compute_dtype, pool, sum_dtype
+
+STORED_PAIRS = 1 << 18  # up to here, one small matrix costs less than four sweeps
 
 
 def kernel_matrix(x: Tensor, y: Tensor, kernel: Kernel | None = None) -> Tensor:
@@ -28,5 +30,10 @@ def witness(x: Tensor, y: Tensor, at: Tensor, kernel: Kernel | None = None) -> T
     checks.pooled_rows(x.shape[0] + y.shape[0] + at.shape[0], "x, y and at")
     operands, spec = or_default(kernel).bind(Operands(x, y))
     operands = operands._replace(x=at, bandwidth=settle_bandwidth(operands, spec, moments(operands).spread))
-    near_x, near_y = (any_order.row_means(operands._replace(y=rows), spec) for rows in (x, y))
+    if at.shape[0] * (x.shape[0] + y.shape[0]) <= STORED_PAIRS:
+        dtype = compute_dtype(x.dtype)
+        values = functions.matrix(operands._replace(x=at.to(dtype), y=pool(x, y, dtype)), spec)
+        near_x, near_y = (part.mean(1) for part in values.to(sum_dtype(x.device)).split((x.shape[0], y.shape[0]), 1))
+    else:
+        near_x, near_y = (any_order.row_means(operands._replace(y=rows), spec) for rows in (x, y))
     return (near_x - near_y).to(compute_dtype(x.dtype))

@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .autograd.functions import is_traced, is_transformed
+from .autograd.modes import is_traced, is_transformed
 from .autograd.tiled import leading
 from .backends import primitives
 from .moments import moments

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 DEFAULT_SCALES = (0.25, 0.5, 1.0, 2.0, 4.0)
+LOG2_E = math.log2(math.e)
 
 
 class Family(IntEnum):
@@ -50,37 +51,44 @@ def largest_exponent(dtype: torch.dtype) -> float:
     return 600.0 if dtype == torch.float64 else 60.0
 
 
-def _decay(t: Tensor) -> Tensor:
-    return t.neg().clamp_min_(-largest_exponent(t.dtype)).exp_()
+def decay(t: Tensor, rate: float = 1.0) -> Tensor:
+    """`exp(-rate * t)`. On AMD's CPUs, `exp2` and `rsqrt` are several times faster than `exp` and `sqrt`."""
+    return (t * (-rate * LOG2_E)).clamp_min_(-largest_exponent(t.dtype) * LOG2_E).exp2_()
+
+
+def _root(t: Tensor) -> tuple[Tensor, Tensor]:
+    inverse = t.clamp_min(torch.finfo(t.dtype).tiny).rsqrt_()
+    return t * inverse, inverse
 
 
 def radial(profile: Profile, t: Tensor, with_fall: bool) -> tuple[Tensor, Tensor | None]:
-    """One term's `f(t)` and, if asked, its fall. Differentiable where `t > 0`."""
+    """One term's `f(t)` and, if asked, its fall, for `t >= 0`. Differentiable where `t > 0`."""
     match profile.family:
         case Family.GAUSSIAN:
-            value = _decay(t)
+            value = decay(t)
             return value, value if with_fall else None
         case Family.LAPLACE:
-            root = t.sqrt()
-            value = _decay(root)
-            return value, (value / root).mul_(0.5) if with_fall else None
+            root, inverse = _root(t)
+            value = decay(root)
+            return value, (value * inverse).mul_(0.5) if with_fall else None
         case Family.MATERN_3_2:
-            root = (3 * t).sqrt_().clamp_max(largest_exponent(t.dtype))
-            decay = _decay(root)
-            return torch.addcmul(decay, root, decay), 1.5 * decay if with_fall else None
+            root = _root(t)[0]
+            tail = decay(root, 3**0.5)
+            return torch.addcmul(tail, root, tail, value=3**0.5), 1.5 * tail if with_fall else None
         case Family.MATERN_5_2:
-            root = (5 * t).sqrt_().clamp_max(largest_exponent(t.dtype))
-            decay = _decay(root)
-            linear = torch.addcmul(decay, root, decay)
-            return torch.addcmul(linear, root * root, decay, value=1 / 3), 5 / 6 * linear if with_fall else None
+            t = t.clamp_max(largest_exponent(t.dtype) ** 2)  # or t would lift the floor of the tail
+            root = _root(t)[0]
+            tail = decay(root, 5**0.5)
+            linear = torch.addcmul(tail, root, tail, value=5**0.5)
+            return torch.addcmul(linear, t, tail, value=5 / 3), 5 / 6 * linear if with_fall else None
         case Family.RATIONAL_QUADRATIC:
             (alpha,) = profile.parameters
             base = 1 + t
-            value = base**-alpha if alpha in (0.5, 1.0) else _decay(alpha * t.log1p())
+            value = base**-alpha if alpha in (0.5, 1.0) else decay(t.log1p(), alpha)
             return value, (value / base).mul_(alpha) if with_fall else None
         case Family.ENERGY:
-            root = t.sqrt()
-            return -root, root.reciprocal().mul_(0.5) if with_fall else None
+            root, inverse = _root(t)
+            return -root, 0.5 * inverse if with_fall else None
         case Family.DISTANCE:
             return t, torch.full_like(t, -1) if with_fall else None
     raise ValueError(f"{profile.family.name} is not a radial kernel")

@@ -10,6 +10,7 @@ from torch import Tensor
 from ..problem import Task
 from . import streamed, wide
 from .header import ALIGNMENT, TILE
+from .radial import LADDER
 from .tiles import Shape
 
 
@@ -23,7 +24,7 @@ def launcher(task: Task, is_wide: bool, split: bool, capability: int) -> Launche
     d, profile = task.features, task.spec.profile
     width = triton.cdiv(d, wide.DEPTH.value) * wide.DEPTH.value if is_wide else max(16, triton.next_power_of_2(d))
     x_tiles, y_tiles, x_swept, y_swept = (triton.cdiv(rows, TILE.value) for rows in (*task.sizes, *task.rows))
-    kernel = (int(profile.family), len(profile.scales), profile.is_ladder, profile.moment)
+    kernel = (LADDER.value if profile.is_ladder else int(profile.family), len(profile.scales), profile.moment)
     shape = Shape(capability, (x_tiles, y_tiles), (x_swept, y_swept), width, task.gradient, split, kernel)
     launch = partial(wide.launch if is_wide else streamed.launch, shape)
     return Launcher(

@@ -1,4 +1,4 @@
-"""Float32 accuracy from float16 tensor cores: each factor is a high and a low term, and three of four products count."""
+"""Float32 accuracy from float16 tensor cores: each factor is a high and a low term, which take three products."""
 
 import triton
 import triton.language as tl
@@ -35,7 +35,12 @@ def load_terms(high: tl.tensor, low: tl.tensor, at: tl.tensor, SPLIT: tl.constex
 
 @triton.jit
 def pull_of(
-    weighted: tl.tensor, fall_sums: tl.tensor, high: tl.tensor, low: tl.tensor, coefficient: tl.tensor, SPLIT: tl.constexpr
+    weighted: tl.tensor,
+    fall_sums: tl.tensor,
+    high: tl.tensor,
+    low: tl.tensor,
+    coefficient: tl.tensor,
+    SPLIT: tl.constexpr,
 ) -> tl.tensor:
     """`coefficient * sum_j fall_ij (z_j - z_i)`, from `sum_j fall_ij z_j` and the terms of `z_i`.
 

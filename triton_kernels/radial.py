@@ -9,6 +9,7 @@ import triton.language as tl
 from ..profiles import Family
 from .header import ALPHA, AMPLITUDE, RATIO, STEEPNESS, real
 
+LADDER = tl.constexpr(-1)  # Gaussians that are the ladder unless the bandwidth is so small that epsilon matters
 GAUSSIAN = tl.constexpr(int(Family.GAUSSIAN))
 LAPLACE = tl.constexpr(int(Family.LAPLACE))
 MATERN_3_2 = tl.constexpr(int(Family.MATERN_3_2))
@@ -69,27 +70,35 @@ def ladder(t: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 
 @triton.jit
 def add_term(
-    problem: tl.tensor, t: tl.tensor, term: tl.tensor, values: tl.tensor, falls: tl.tensor, KERNEL: tl.constexpr
+    problem: tl.tensor,
+    t: tl.tensor,
+    term: tl.tensor,
+    values: tl.tensor,
+    falls: tl.tensor,
+    FAMILY: tl.constexpr,
+    MOMENT: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     t *= real(problem, RATIO + term)
-    value, fall = radial(t, real(problem, ALPHA), KERNEL[0])
-    if KERNEL[3]:
+    value, fall = radial(t, real(problem, ALPHA), FAMILY)
+    if MOMENT:
         value = t * fall
     return values + real(problem, AMPLITUDE + term) * value, falls + real(problem, STEEPNESS + term) * fall
 
 
 @triton.jit
-def add_terms(problem: tl.tensor, t: tl.tensor, KERNEL: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    if KERNEL[0] != GAUSSIAN:
+def add_terms(
+    problem: tl.tensor, t: tl.tensor, FAMILY: tl.constexpr, TERMS: tl.constexpr, MOMENT: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    if FAMILY != GAUSSIAN:
         t = tl.maximum(t, 1e-30)
     values = tl.zeros_like(t)
     falls = tl.zeros_like(t)
-    if KERNEL[1] <= UNROLLED_TERMS:
-        for term in tl.static_range(KERNEL[1]):
-            values, falls = add_term(problem, t, term, values, falls, KERNEL)
+    if TERMS <= UNROLLED_TERMS:
+        for term in tl.static_range(TERMS):
+            values, falls = add_term(problem, t, term, values, falls, FAMILY, MOMENT)
     else:
-        for term in range(KERNEL[1]):
-            values, falls = add_term(problem, t, term, values, falls, KERNEL)
+        for term in range(TERMS):
+            values, falls = add_term(problem, t, term, values, falls, FAMILY, MOMENT)
     return values, falls
 
 
@@ -104,20 +113,23 @@ def off_diagonal(tile: tl.tensor, gap: tl.tensor, filler: tl.constexpr) -> tl.te
 
 @triton.jit
 def evaluate(
-    problem: tl.tensor, t: tl.tensor, gap: tl.tensor, is_ladder: tl.tensor, KERNEL: tl.constexpr
+    problem: tl.tensor,
+    t: tl.tensor,
+    gap: tl.tensor,
+    is_ladder: tl.tensor,
+    FAMILY: tl.constexpr,
+    TERMS: tl.constexpr,
+    MOMENT: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Values and falls, 0 on the diagonal, where `t` is FAR.
-
-    KERNEL is (family, terms, may be the ladder, moment). Whether it is the ladder depends on the bandwidth.
-    """
-    if KERNEL[2]:
+    """Values and falls, 0 on the diagonal, where `t` is FAR. FAMILY, TERMS and MOMENT are those of the `Profile`."""
+    if FAMILY == LADDER:
         if is_ladder:
             values, falls = ladder(t)
         else:
-            values, falls = add_terms(problem, t, KERNEL)
+            values, falls = add_terms(problem, t, GAUSSIAN, TERMS, MOMENT)
     else:
-        values, falls = add_terms(problem, t, KERNEL)
-    if KERNEL[0] != GAUSSIAN or KERNEL[3]:
+        values, falls = add_terms(problem, t, FAMILY, TERMS, MOMENT)
+    if FAMILY > GAUSSIAN or MOMENT:
         values = off_diagonal(values, gap, 0.0)
         falls = off_diagonal(falls, gap, 0.0)
     return values, falls

@@ -17,7 +17,9 @@ def sweep_span(
     side: tl.tensor,
     first: tl.tensor,
     GRADIENT: tl.constexpr,
-    KERNEL: tl.constexpr,
+    FAMILY: tl.constexpr,
+    TERMS: tl.constexpr,
+    MOMENT: tl.constexpr,
     SPLIT: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -48,14 +50,17 @@ def sweep_span(
         value_sums, fall_sums = tl.zeros((ROWS,), tl.float32), tl.zeros((ROWS,), tl.float32)
         for column in range(start, stop, COLUMNS):
             columns = tl.multiple_of(column, COLUMNS) + tl.arange(0, COLUMNS)
-            shift, at = tl.cast(column, tl.int64) * FEATURES, tl.arange(0, COLUMNS)[:, None] * FEATURES + features[None, :]
+            shift, at = (
+                tl.cast(column, tl.int64) * FEATURES,
+                tl.arange(0, COLUMNS)[:, None] * FEATURES + features[None, :],
+            )
             other_high, other_low = load_terms(high + shift, low + shift, at, SPLIT)
             products = tl.zeros((ROWS, COLUMNS), tl.float32)
             products = add_product(products, own_high, own_low, other_high.T, other_low.T, SPLIT)
             t = products * factor + (own_norms[:, None] + tl.load(norms + columns)[None, :])
             t = off_diagonal(t, column - first, FAR)
             nearest = tl.minimum(nearest, tl.min(t, 1))
-            values, falls = evaluate(problem, t, column - first, is_ladder, KERNEL)
+            values, falls = evaluate(problem, t, column - first, is_ladder, FAMILY, TERMS, MOMENT)
             weights = tl.load(boosted + columns)[None, :]
             value_sums += tl.sum(values * weights, 1)
             if GRADIENT:
@@ -88,7 +93,9 @@ def streamed(
     stride: tl.tensor,
     X_GRADIENT: tl.constexpr,
     Y_GRADIENT: tl.constexpr,
-    KERNEL: tl.constexpr,
+    FAMILY: tl.constexpr,
+    TERMS: tl.constexpr,
+    MOMENT: tl.constexpr,
     SPLIT: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -103,12 +110,10 @@ def streamed(
     first, x_swept = tl.program_id(0) * ROWS, integer(problem, header.SWEPT_TILES) * TILE
     side = (first >= x_swept).to(tl.int32)
     first -= side * x_swept
-    if X_GRADIENT == Y_GRADIENT:
-        sweep_span(problem, side, first, X_GRADIENT, KERNEL, SPLIT, ROWS, COLUMNS, FEATURES)
-    elif side == 0:
-        sweep_span(problem, side, first, X_GRADIENT, KERNEL, SPLIT, ROWS, COLUMNS, FEATURES)
+    if X_GRADIENT == Y_GRADIENT or side == 0:
+        sweep_span(problem, side, first, X_GRADIENT, FAMILY, TERMS, MOMENT, SPLIT, ROWS, COLUMNS, FEATURES)
     else:
-        sweep_span(problem, side, first, Y_GRADIENT, KERNEL, SPLIT, ROWS, COLUMNS, FEATURES)
+        sweep_span(problem, side, first, Y_GRADIENT, FAMILY, TERMS, MOMENT, SPLIT, ROWS, COLUMNS, FEATURES)
 
 
 def launch(shape: Shape, spans: int, scratch: Tensor, stride: int, problems: int) -> None:
@@ -117,7 +122,7 @@ def launch(shape: Shape, spans: int, scratch: Tensor, stride: int, problems: int
         scratch,
         stride,
         *shape.gradient,
-        shape.kernel,
+        *shape.kernel,
         shape.split,
         tile.rows,
         tile.columns,

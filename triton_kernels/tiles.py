@@ -56,7 +56,7 @@ class Shape(NamedTuple):
     operand_width: int
     gradient: tuple[bool, bool]
     split: bool
-    kernel: tuple[int, int, bool, bool]  # `KERNEL` in radial.py
+    kernel: tuple[int, int, bool]  # FAMILY, TERMS and MOMENT in radial.py
 
     def key(self, name: str) -> tuple[str, bool, int]:
         return name, self.split, max(64, self.operand_width) if name == "streamed" else 0

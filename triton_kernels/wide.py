@@ -21,7 +21,9 @@ _SIZES = ["stride", "row_panel", "column_panel", "panels", "capacity"]
 
 
 @triton.jit
-def panel_share(problem: tl.tensor, panel: tl.tensor, panels: tl.tensor, side: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+def panel_share(
+    problem: tl.tensor, panel: tl.tensor, panels: tl.tensor, side: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
     """The first of a side's tiles that a panel holds, and their count."""
     start = header.round_start(problem, panel, panels, side)
     return start, header.round_start(problem, panel + 1, panels, side) - start
@@ -62,13 +64,15 @@ def make_falls(
     panels: tl.tensor,
     capacity: tl.tensor,
     GRADIENT: tl.constexpr,
-    KERNEL: tl.constexpr,
+    FAMILY: tl.constexpr,
+    TERMS: tl.constexpr,
+    MOMENT: tl.constexpr,
     SPLIT: tl.constexpr,
     STEP: tl.constexpr,
 ) -> None:
     """A program takes one pair of tiles: it stores `w_i w_j fall_ij`, and the sums of that and of `w k` both ways.
 
-    Within one panel only the upper triangle is made. A row or column with a pair that is too close gets a NaN sum.
+    Within one panel only the upper triangle is made. A pair that is too close turns its row's and column's sums to NaN.
     """
     problem = header.own_problem(scratch, stride)
     row_slot, column_slot, length = tl.program_id(1), tl.program_id(0), capacity * TILE
@@ -90,11 +94,16 @@ def make_falls(
 
     rows, columns, gap = first_row + within, first_column + within, first_column - first_row
     norms, limits = array(problem, header.NORMS, tl.float32), array(problem, header.LIMITS, tl.float32)
-    t = products * real(problem, header.PRODUCT_FACTOR) + (tl.load(norms + rows)[:, None] + tl.load(norms + columns)[None, :])
+    t = products * real(problem, header.PRODUCT_FACTOR) + (
+        tl.load(norms + rows)[:, None] + tl.load(norms + columns)[None, :]
+    )
     t = off_diagonal(t, gap, FAR)
-    row_marks = tl.where(tl.min(t, 1) < tl.load(limits + rows), float("nan"), 0.0)
-    column_marks = tl.where(tl.min(t, 0) < tl.load(limits + columns), float("nan"), 0.0)
-    values, falls = evaluate(problem, t, gap, integer(problem, header.IS_LADDER) != 0, KERNEL)
+    too_close = tl.min(t, 1) < tl.load(limits + rows)
+    row_marks = tl.where(too_close, float("nan"), 0.0)
+    # Marking all columns for one row spares a reduction across the warps, and the repair takes whole strips anyway.
+    suspect = (tl.max(too_close.to(tl.int32)) != 0) | (tl.load(limits + columns) > FAR)
+    column_marks = tl.where(suspect, float("nan"), 0.0)
+    values, falls = evaluate(problem, t, gap, integer(problem, header.IS_LADDER) != 0, FAMILY, TERMS, MOMENT)
 
     sums, falls_high, falls_low = workspace(problem, capacity)
     way = (row_panel != column_panel).to(tl.int32)
@@ -108,11 +117,11 @@ def make_falls(
         falls = falls * column_weights * (row_weights / BOOST)
         tl.store(row_sums + length, tl.sum(falls, 1))
         tl.store(column_sums + length, tl.sum(falls, 0), gap != 0)
-        place = (row_slot * TILE + within)[:, None] * length + (column_slot * TILE + within)[None, :]
+        corner, place = (row_slot * length + column_slot) * TILE, within[:, None] * length + within[None, :]
         term_high, term_low = split(falls)
-        tl.store(falls_high + place, term_high)
+        tl.store(falls_high + corner + place, term_high)
         if SPLIT:
-            tl.store(falls_low + place, term_low)
+            tl.store(falls_low + corner + place, term_low)
 
 
 @triton.jit
@@ -191,8 +200,12 @@ def contract(
                 packed = first_tile + other * integer(problem, header.TILES) - start
                 middle = tl.minimum(tl.maximum(turn, start), stop)
                 weighted = tl.zeros((TILE, FEATURES), tl.float32)
-                weighted = add_columns(problem, weighted, slot, start, middle, packed, features, capacity, True, SPLIT, STEP)
-                weighted = add_columns(problem, weighted, slot, middle, stop, packed, features, capacity, False, SPLIT, STEP)
+                weighted = add_columns(
+                    problem, weighted, slot, start, middle, packed, features, capacity, True, SPLIT, STEP
+                )
+                weighted = add_columns(
+                    problem, weighted, slot, middle, stop, packed, features, capacity, False, SPLIT, STEP
+                )
                 fall_sums = tl.zeros((TILE,), tl.float64)
                 for part in range(start, stop):
                     fall_sums += tl.load(tile_sums + (2 * part + 1) * length).to(tl.float64)
@@ -230,12 +243,14 @@ def launch(shape: Shape, spans: int, scratch: Tensor, stride: int, problems: int
     chunks = triton.cdiv(shape.operand_width, second.columns) if gradient else 1
     for row_panel in range(panels):
         # The swept rows lead their sides, so once a panel has none, no later one has.
-        if all(row_panel * tiles // panels >= swept for tiles, swept in zip(shape.tiles, shape.swept_tiles, strict=True)):
+        if all(
+            row_panel * tiles // panels >= swept for tiles, swept in zip(shape.tiles, shape.swept_tiles, strict=True)
+        ):
             return
         for column_panel in range(row_panel, panels):
             sizes = (scratch, stride, row_panel, column_panel, panels, capacity, gradient)
             make_falls[(capacity, capacity, problems)](
-                *sizes, shape.kernel, shape.split, first.step, num_warps=first.warps, num_stages=first.stages
+                *sizes, *shape.kernel, shape.split, first.step, num_warps=first.warps, num_stages=first.stages
             )
             contract[(chunks, capacity * (1 + (row_panel != column_panel)), problems)](
                 *sizes, shape.split, second.columns, second.step, num_warps=second.warps, num_stages=second.stages

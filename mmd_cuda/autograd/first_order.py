@@ -12,6 +12,7 @@ from torch import Tensor
 from ..backends import primitives
 from ..moments import moments, settle_bandwidth, term_widths
 from ..problem import Operands, Spec, coefficients, strips, sum_dtype
+from .modes import uncompiled
 
 Derivatives = Sequence[Tensor | None]
 MATRIX_ENTRIES = 1 << 22  # of a second matrix beside the cotangent
@@ -35,6 +36,7 @@ def sweep_derivatives(operands: Operands, spec: Spec, needs: Sequence[bool]) -> 
     return loss, [gradient, *[derivative if need else None for derivative, need in zip(rest, needs[2:], strict=True)]]
 
 
+@uncompiled  # a compiled function may call backward
 def matrix_derivatives(operands: Operands, spec: Spec, needs: Sequence[bool], cotangent: Tensor) -> Derivatives:
     """The derivatives of `sum(cotangent * matrix)`."""
 

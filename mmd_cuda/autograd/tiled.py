@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from ..backends.choice import backend, forced
+from .modes import savable, uncompiled
 
 Tensors = Sequence[Any]  # of tensors, with None for absent inputs
 Part = tuple[int, tuple[slice, ...]]  # which tensor, and which slice of it
@@ -31,11 +32,11 @@ class TiledSum:
     fused: Callable[[Tensors], Tensors] | None = None  # a faster way to the same outputs
     fused_pullback: Callable[[Sequence[bool], Tensors], Tensors] | None = None  # takes inputs, then cotangents
 
+    @uncompiled
     def __call__(self, *inputs: Tensor | None) -> tuple[Tensor, ...]:
-        if torch.compiler.is_compiling():
-            return torch.compiler.disable(self.__call__)(*inputs)
-        return _Apply.apply(self, forced.get(), *inputs)
+        return _Apply.apply(self, forced.get(), *savable(inputs))
 
+    @uncompiled
     def evaluate(self, inputs: Tensors) -> Tensors:
         if self.fused:
             return self.fused(inputs)

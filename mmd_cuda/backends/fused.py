@@ -41,7 +41,13 @@ def _job(path: Path, task: Task, split: bool, problems: int, device: torch.devic
     job = extension.Job(
         extension.Task(path, task.kind, _DTYPES.index(task.dtype), *task[3:]),
         extension.Profile(
-            profile.family, profile.scales, profile.amplitudes, alpha, profile.epsilon, profile.is_ladder, profile.moment
+            profile.family,
+            profile.scales,
+            profile.amplitudes,
+            alpha,
+            profile.epsilon,
+            profile.is_ladder,
+            profile.moment,
         ),
         problems,
         card.processors,

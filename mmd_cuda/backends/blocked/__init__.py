@@ -1,5 +1,7 @@
 """The PyTorch backend, for the CPU and every device without fused kernels."""
 
+import torch
+
 from ...problem import Buffers, Kind, Operands, Task, strips, upper_triangle
 from ..batches import chunks
 from .cloud import Cloud
@@ -10,6 +12,7 @@ from .tiles import DifferenceTile, GramTile, open_tile, tile_side
 _ROUTINES = {Kind.SWEEP: sweep, Kind.MATRIX: matrix, Kind.PULLBACK: pullback}
 
 
+@torch.inference_mode()  # spares each of the many small calls the bookkeeping of autograd
 def run(task: Task, operands: Operands, buffers: Buffers) -> None:
     rows, side = sum(task.sizes), tile_side(operands.x.device, task.features)
     together = max(1, min(side**2 // min(rows, side) ** 2, (1 << 22) // (rows * task.features)))

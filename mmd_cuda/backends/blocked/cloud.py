@@ -2,13 +2,14 @@
 
 import math
 from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ...moments import moments, settle_bandwidth, term_widths
 from ...problem import Operands, Task, compute_dtype, pool, pooled_weights, product_dtype, sum_dtype
-from ...profiles import Family, largest_exponent, origin, radial
+from ...profiles import LOG2_E, Family, decay, largest_exponent, origin, radial
 
 # `|a|^2 + |b|^2 - 2ab` is trusted for a pair unless D + slack < CLOSE * |a|^2. `csrc/header.cuh` has the same rule.
 CLOSE = 1 / 16
@@ -32,8 +33,6 @@ class Cloud:
         self.branches = can_branch(device)
         self.weights = pooled_weights(operands)
         self.is_radial = profile.family != Family.POLYNOMIAL
-        centred, norms, spread = moments(operands)
-        self.spread = spread[:, None, None]
 
         # An accelerator cannot look for close pairs. Under the mean rule, float64 products resolve all that matter.
         value_at_zero, self.steepness = origin(profile)
@@ -44,8 +43,13 @@ class Cloud:
         self.dtype = sum_dtype(device) if widen else product_dtype(task.dtype, device)
 
         if not self.is_radial:
-            self.height, self.gain, self.at_zero = self.spread * 0 + 1, self.spread * 0 + 2, 0.0
+            self.height = (
+                self.points.sum((1, 2), keepdim=True).to(sum_dtype(device)) * 0 + 1
+            )  # NaN unless all is finite
+            self.gain = 2 * self.height
             return
+        centred, norms, spread = moments(operands)
+        self.spread = spread[:, None, None]
         bandwidth = settle_bandwidth(operands, task.spec, spread)[:, None, None]
         self.widest = bandwidth * max(profile.scales) + profile.epsilon
         self.unit = self.widest.rsqrt()
@@ -64,12 +68,12 @@ class Cloud:
     def _set_terms(self, task: Task, bandwidth: Tensor) -> None:
         profile, mix = self.profile, self.operands.mix
         widest = max(profile.scales)
-        self.rates: list[float] | list[Tensor] = [widest / scale for scale in profile.scales]
+        self.rates: list[Any] = [widest / scale for scale in profile.scales]
         negligible = 4 * torch.finfo(compute_dtype(task.dtype)).eps * min(profile.scales)
         regular = not profile.epsilon or (self.branches and profile.epsilon <= negligible * bandwidth.min().item())
         if not regular:
             self.rates = [(self.widest / width).to(self.dtype) for width in term_widths(bandwidth, task.spec)]
-        self.amplitudes: list[float] | list[Tensor] = list(profile.amplitudes)
+        self.amplitudes: list[Any] = list(profile.amplitudes)
         if mix is not None:
             self.amplitudes = [a * mix[:, s, None, None] for s, a in enumerate(profile.amplitudes)]
         self.is_ladder = profile.is_ladder and regular and mix is None
@@ -94,7 +98,7 @@ class Cloud:
         """The kernel's value and fall, in tensors of their own. May overwrite `t`."""
         if self.is_ladder:
             return self._ladder(t, with_fall)
-        if self.profile.family != Family.GAUSSIAN:
+        if self.profile.family != Family.GAUSSIAN and self.steepness < math.inf:  # at a cusp, close pairs are exact
             t.clamp_min_(0)
         values = falls = None
         for rate, amplitude in zip(self.rates, self.amplitudes, strict=True):
@@ -109,20 +113,27 @@ class Cloud:
         return values, falls
 
     def _ladder(self, t: Tensor, with_fall: bool) -> tuple[Tensor, Tensor | None]:
-        """With `p = exp(-t)`: the value is p + p^2 + p^4 + p^8 + p^16, and the fall p + 2 p^2 + ... + 16 p^16."""
-        limit = largest_exponent(self.dtype)
-        underflows = not self.largest_norm * 4 * 16 < limit
-        power = (t.clamp_max_(limit / 2) if underflows else t).neg_().exp_()
-        value = torch.addcmul(power, power, power)
-        fall = torch.addcmul(power, power, power, value=2) if with_fall else None
-        for exponent in (4, 8, 16):
-            power.mul_(power)
-            if underflows:
-                power.clamp_min_(math.exp(-limit / 2))
-            value.addcmul_(power, power)
-            if fall is not None:
-                fall.addcmul_(power, power, value=exponent)
-        return value, fall
+        """With `p = exp(-t)`: the value is p + p^2 + p^4 + p^8 + p^16, and the fall p + 2 p^2 + ... + 16 p^16.
+
+        Squaring doubles an error, so p^4 gets its own exponential.
+        """
+        floor = -largest_exponent(self.dtype) / 2
+        underflows = not 16 * (4 * self.largest_norm) < -3 * floor
+
+        if underflows:
+            power, p = decay(t, 4).clamp_min_(math.exp(floor)), decay(t).clamp_min_(math.exp(floor))
+        else:
+            power, p = (t * (-4 * LOG2_E)).exp2_(), t.mul_(-LOG2_E).exp2_()
+        value = torch.addcmul(p, p, p)
+        fall = torch.addcmul(value, p, p, out=p).add_(power, alpha=4) if with_fall else None
+        value += power
+        power.mul_(power)
+        value += power
+        if fall is not None:
+            fall.add_(power, alpha=8)
+        if underflows:
+            power.clamp_min_(math.exp(floor))
+        return value.addcmul_(power, power), None if fall is None else fall.addcmul_(power, power, value=16)
 
 
 def _accumulate(total: Tensor | None, term: Tensor, factor: float | Tensor) -> Tensor:

@@ -138,6 +138,6 @@ def open_tile(cloud: Cloud, rows: slice, columns: slice) -> Tile:
 
 
 def tile_side(device: torch.device, features: int) -> int:
-    """Rows and columns of a tile: within the cache on the CPU, unless the products dominate."""
-    side = 2048 if device.type != "cpu" else 1024 if features >= 512 else 512
+    """Rows and columns of a tile: within the cache on the CPU."""
+    side = 512 if device.type == "cpu" else 2048
     return max(16, min(side, (1 << 22) // features))
