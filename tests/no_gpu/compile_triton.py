@@ -47,7 +47,10 @@ def compiled(capability, d, split, gradient, profile, sizes=(300, 200)):
         get_current_stream=lambda device: 0,
     )
     task = sweep_task(Spec(profile), torch.float32, *sizes, d, gradient, False, False)
-    with mock.patch.object(triton.runtime.driver, "_active", driver), mock.patch.object(triton.JITFunction, "run", compile_only):
+    with (
+        mock.patch.object(triton.runtime.driver, "_active", driver),
+        mock.patch.object(triton.JITFunction, "run", compile_only),
+    ):
         launcher(task, d > 128, split, capability).launch(1, torch.empty(16, dtype=torch.uint8), 256 * sizes[0], 1)
     return kernels
 

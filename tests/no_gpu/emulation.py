@@ -6,12 +6,14 @@ from unittest import mock
 
 import numpy as np
 import torch
+from triton.runtime.interpreter import InterpretedFunction, InterpreterBuilder
 
 from mmd_cuda.backends import gpu
 
 from . import fibers
 
 PROCESSORS = 2  # few, so that small inputs reach both one span and several
+SLOW_CALL, PREPARED = InterpretedFunction.__call__, set()
 
 
 def truncating_dot(builder, a, b, accumulator, *options):
@@ -23,6 +25,18 @@ def truncating_dot(builder, a, b, accumulator, *options):
     return type(accumulator)(total, accumulator.dtype.scalar)
 
 
+def fused_multiply_add(builder, a, b, c):
+    return type(c)((a.data.astype(np.float64) * b.data + c.data).astype(c.data.dtype), c.dtype.scalar)
+
+
+def call_device_function(function, *arguments, **options):
+    """The interpreter prepares the whole language at every call, which is most of its time. Once is enough."""
+    if function not in PREPARED:
+        PREPARED.add(function)
+        return SLOW_CALL(function, *arguments, **options)
+    return function.rewrite()(*arguments, **options)
+
+
 def poisoned_empty(*shape, empty=torch.empty, **options):
     """Scratch memory full of NaN shows a read of anything that no kernel wrote."""
     tensor = empty(*shape, **options)
@@ -31,8 +45,6 @@ def poisoned_empty(*shape, empty=torch.empty, **options):
 
 @contextmanager
 def emulated_card(capability=90):
-    from triton.runtime.interpreter import InterpreterBuilder
-
     module = fibers.load(sanitized="FIBERS_SANITIZED" in os.environ)
     with ExitStack() as stack:
         stack.enter_context(
@@ -46,7 +58,10 @@ def emulated_card(capability=90):
                 triton_obstacle=lambda device: None,
             )
         )
-        stack.enter_context(mock.patch.object(InterpreterBuilder, "create_dot", truncating_dot))
+        stack.enter_context(
+            mock.patch.multiple(InterpreterBuilder, create_dot=truncating_dot, create_fma=fused_multiply_add)
+        )
+        stack.enter_context(mock.patch.object(InterpretedFunction, "__call__", call_device_function))
         stack.enter_context(mock.patch.object(torch, "empty", poisoned_empty))
         stack.enter_context(np.errstate(all="ignore"))
         yield

@@ -1,0 +1,124 @@
+"""The accuracy contract of `get_MMD`, on every path."""
+
+from unittest import mock
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import mmd_cuda
+from mmd_cuda import Gaussian, explain, get_MMD
+from mmd_cuda.backends import fused
+
+from .conftest import in_float64, only
+from .hard_inputs import HARD_INPUTS
+from .truth import LADDER, check_get_mmd, check_mmd2, value_and_gradient
+
+
+@pytest.mark.parametrize(("n", "m"), [(1, 1), (1, 9), (7, 3), (33, 64), (128, 127), (129, 256)])
+def test_ragged_sizes_and_tile_edges(route, n, m):
+    check_get_mmd(*route.samples(n, m))
+
+
+@pytest.mark.parametrize(
+    ("route", "d"),
+    [
+        *[("few", d) for d in (1, 2, 3, 4, 8)],
+        *[("small", d) for d in (1, 64, 65, 129, 2048)],
+        *[("tiled", d) for d in (1, 32, 33, 300)],
+        *[("streamed", d) for d in (1, 16, 17, 64, 128)],
+        *[("wide", d) for d in (64, 129, 192, 1030)],
+        *[("cpu", d) for d in (1, 3, 600)],
+    ],
+    indirect=["route"],
+)
+def test_feature_counts(route, d):
+    check_get_mmd(*route.samples(70, 45, d))
+
+
+@only("cpu", "accelerator", "few", "tiled", "streamed")
+def test_several_rounds_of_columns(route):
+    check_get_mmd(*route.samples(1160, 150, min(route.d, 9)))
+
+
+@only("wide")
+@pytest.mark.parametrize(("n", "m"), [(300, 260), (390, 20)])
+def test_several_panels(route, n, m):
+    with mock.patch("mmd_cuda.triton_kernels.wide.PANEL_TILES", 3):
+        check_get_mmd(*route.samples(n, m))
+
+
+@in_float64
+@pytest.mark.parametrize("case", ["offset 1e6", "scale 1e-4", "clusters 1e6 apart", "nearly the same", "outlier"])
+def test_float64(route, case):
+    x, y, options = HARD_INPUTS[case](*route.samples(140, 131, dtype=torch.float64))
+    check_get_mmd(x, y, **options)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_half_precision(route, dtype):
+    x, y = route.samples(130, 128, dtype=dtype)
+    check_get_mmd(x, y)
+    assert value_and_gradient(get_MMD, x, y)[1].dtype == dtype
+
+
+@only("streamed", "wide")
+@pytest.mark.parametrize("case", ["offset 1e3", "clusters 1e3 apart", "nearly the same", "narrow bandwidth"])
+def test_tf32_takes_one_product(route, tf32, case):
+    x, y, options = HARD_INPUTS[case](*route.samples(128, 128))
+    assert "one float16 product" in explain(x, y)
+    check_get_mmd(x, y, "tf32", **options)
+
+
+@pytest.mark.parametrize("case", HARD_INPUTS)
+def test_hard_inputs(route, case):
+    x, y, options = HARD_INPUTS[case](*route.samples(100, 60))
+    check_get_mmd(x, y, **options)
+
+
+@only("cpu")
+@pytest.mark.parametrize("case", HARD_INPUTS)
+def test_hard_inputs_over_several_strips(route, case):
+    x, y, options = HARD_INPUTS[case](*route.samples(600, 130, 6))
+    check_get_mmd(x, y, **options)
+
+
+@pytest.mark.parametrize("scale", [1e-25, 1e25])
+def test_mmd2_does_not_depend_on_units(route, scale):
+    check_mmd2(*[rows * scale for rows in route.samples(20, 30)])
+
+
+@only("cpu", "streamed", "wide")
+def test_only_ill_conditioned_data_leaves_the_fast_path(route):
+    x, y = route.samples(100, 90)
+    for kernel in (None, Gaussian(1.0, LADDER)):
+        assert "well conditioned" in explain(x, y, kernel)
+        assert "well conditioned" in explain(x.relu() + 1e3, y.relu() + 1e3, kernel)
+    assert "ill-conditioned" in explain(x + 1e3, y, Gaussian(10.0, LADDER))
+    assert "ill-conditioned" in explain(x, torch.cat([y, x[:1]]), mmd_cuda.Energy())
+
+
+@only("small", "few", "streamed")
+def test_a_batch_that_exceeds_the_scratch_budget_is_cut(route):
+    x, y = route.samples(9, 6, batch=(3,))
+    whole = mmd_cuda.mmd2(x, y, batched=True)
+    fused._job.cache_clear()
+    with mock.patch.object(fused, "SCRATCH_BYTES", 1):
+        assert torch.equal(mmd_cuda.mmd2(x, y, batched=True), whole)
+
+
+@given(n=st.integers(1, 40), m=st.integers(1, 40), seed=st.integers(0, 2**20), shift=st.integers(-1000, 1000))
+def test_properties(route, n, m, seed, shift):
+    torch.manual_seed(seed)
+    x, y = ((rows * 256).round() / 256 for rows in route.samples(n, m))  # so that the shift is exact
+    loss = get_MMD(x, y)
+    assert torch.equal(get_MMD(x, y), loss)
+    for same in (get_MMD(y, x), get_MMD(x[torch.randperm(n)] + shift, y[torch.randperm(m)] + shift)):
+        assert abs(same - loss) <= 1e-5 * loss + 1e-6
+    assert get_MMD(x, x.flip(0)) >= -1e-6
+
+
+def test_the_gradient_has_the_same_bits_on_a_repeat(route):
+    x, y = route.samples(140, 60)
+    assert torch.equal(value_and_gradient(get_MMD, x, y)[1], value_and_gradient(get_MMD, x, y)[1])

@@ -1,0 +1,143 @@
+"""`ReferenceMMD`, `witness`, `lmmd` and `jmmd`."""
+
+import math
+from contextlib import nullcontext
+from unittest import mock
+
+import pytest
+import torch
+
+from mmd_cuda import Energy, Gaussian, Laplace, Polynomial, ReferenceMMD, evaluation, jmmd, joint, lmmd, witness
+from mmd_cuda.backends import primitives
+
+from . import truth
+from .conftest import each_backend, only
+from .truth import assert_contract, assert_near, value_and_gradient
+
+tiling = pytest.mark.parametrize(
+    "tiles", [nullcontext, lambda: mock.patch.multiple(joint, CPU_SIDE=20, ACCELERATOR_SIDE=20)], ids=["whole", "tiled"]
+)
+
+
+def against(x, reference, kernel, estimator="biased", weights=None):
+    z = torch.cat([x, reference]).double()
+    values = truth.matrix(z, z, kernel, z[len(x) :] if weights is None else z[len(x) :][weights > 0])
+    return truth.estimate(values, len(x), estimator, None, weights)
+
+
+@pytest.mark.parametrize(("kernel", "estimator"), [(None, "biased"), (Laplace("median"), "unbiased")])
+def test_reference_mmd(route, kernel, estimator):
+    x, reference = route.samples(50, 70)
+    weights = torch.rand(70, device=x.device).round(decimals=1)
+    x.requires_grad_()
+    loss = ReferenceMMD(reference, kernel, weights=weights, estimator=estimator)(x)
+    expected = against(x, reference, kernel, estimator, weights)
+    assert abs(loss - expected) <= 1e-5 * abs(expected) + 2e-7
+    assert_near(*[torch.autograd.grad(value, x)[0] for value in (loss, expected)])
+
+
+def test_a_step_of_reference_mmd_sweeps_no_reference_row():
+    loss = ReferenceMMD(torch.randn(30, 3), Energy())
+    with mock.patch.object(primitives, "_run", wraps=primitives._run) as run:
+        loss(torch.randn(8, 3, requires_grad=True)).backward()
+    assert [call.args[0].rows for call in run.call_args_list] == [(8, 0)]
+
+
+def test_reference_mmd_follows_its_state_and_dtype():
+    x, first, second, weights = torch.randn(9, 3), torch.randn(12, 3), torch.randn(12, 3) * 3, torch.rand(12)
+    loss = ReferenceMMD(first, weights=torch.ones(12))
+    first += 1
+    assert_near(loss(x), against(x, first - 1, None), 1e-5)
+    assert list(loss.state_dict()) == ["reference", "weights"]
+    torch.nn.Sequential(loss).load_state_dict({"0.reference": second, "0.weights": weights})
+    assert_near(loss(x), against(x, second, None, weights=weights), 1e-5)
+    assert_near(loss(x.double()), against(x, second, None, weights=weights), 1e-11)
+    assert_near(loss.half()(x), against(x, second.half(), None, weights=weights.half()), 1e-5)
+    assert_near(loss.double()(x), against(x, second.half(), None, weights=weights.half()), 1e-11)
+
+
+def test_reference_mmd_refuses_a_learned_kernel():
+    with pytest.raises(ValueError, match="bandwidth needs a gradient"):
+        ReferenceMMD(torch.randn(5, 2), Gaussian(torch.nn.Parameter(torch.tensor(1.0))))
+
+
+def check_witness(x, y, at, kernel):
+    cotangent, results = torch.randn(len(at), device=x.device), []
+    for dtype in (x.dtype, torch.float64):
+        a, b, c = inputs = [rows.detach().to(dtype).requires_grad_() for rows in (x, y, at)]
+        if dtype == x.dtype:
+            values = witness(a, b, c, kernel)
+        else:
+            values = truth.matrix(c, a, kernel, torch.cat([a, b])).mean(1) - truth.matrix(
+                c, b, kernel, torch.cat([a, b])
+            ).mean(1)
+        results.append([values, *torch.autograd.grad(values, inputs, cotangent.to(dtype))])
+    for ours, expected in zip(*results, strict=True):
+        assert_near(ours, expected)
+
+
+@pytest.mark.parametrize(("kernel", "stored"), [(None, 0), (Energy(), 0), (None, 1 << 18)])
+def test_witness(route, kernel, stored):
+    x, y = route.samples(60, 45)
+    with mock.patch.object(evaluation, "STORED_PAIRS", stored):
+        check_witness(x, y + 0.5, torch.cat([x[:5], 2 * y[:20]]), kernel)
+
+
+def test_witness_of_a_polynomial():
+    check_witness(torch.randn(600, 3), torch.randn(20, 3) + 1, torch.randn(500, 3), Polynomial())
+
+
+def local_mmd(x, y, labels, probs):
+    z, terms = torch.cat([x, y]), []
+    for c in set(labels.tolist()) & set(probs.argmax(1).tolist()):
+        w = torch.cat(
+            [(labels == c).double() / (labels == c).sum(), -probs[:, c].double() / probs[:, c].double().sum()]
+        )
+        terms.append(w @ truth.matrix(z, z, None, z) @ w)
+    return sum(terms) / len(terms)
+
+
+@only("cpu", "small", "tiled")
+@tiling
+def test_lmmd(route, tiles):
+    x, y = route.samples(32, 27)
+    labels, probs = route.put(torch.randint(31, (32,)), torch.randn(27, 31).softmax(1).requires_grad_())
+    with tiles():
+        assert not lmmd(x, y, labels, probs).requires_grad
+        assert_contract(
+            lambda x, y: lmmd(x, y, labels, probs), lambda x, y: local_mmd(x, y, labels, probs), x, y, 5, 2 * route.d
+        )
+
+
+@each_backend
+def test_lmmd_without_a_shared_class_and_with_a_bad_label(route):
+    x, y = route.samples(4, 3)
+    labels, probs = route.put(torch.tensor([0, 0, 1, 1]), torch.tensor([[0.0, 0.1, 0.9]] * 3))
+    loss, gradient = value_and_gradient(lambda x, y: lmmd(x, y, labels, probs), x, y)
+    assert loss == 0
+    assert not gradient.any()
+    assert lmmd(x, y, labels + 2, probs).isnan()
+    assert lmmd(x, y, labels - 1, probs).isnan()
+
+
+@only("cpu", "small")
+@tiling
+@pytest.mark.parametrize("estimator", ["biased", "unbiased", "linear"])
+def test_jmmd(route, tiles, estimator):
+    kernels = [None, Laplace("median")]
+
+    def layers(rows):
+        return [rows, rows[:, :3].softmax(1)]
+
+    def exact(x, y):
+        pooled = [torch.cat(pair) for pair in zip(layers(x), layers(y), strict=True)]
+        return truth.estimate(
+            math.prod(truth.matrix(z, z, k, z) for z, k in zip(pooled, kernels, strict=True)), len(x), estimator
+        )
+
+    x, y = route.samples(25, 25 if estimator == "linear" else 31)
+    with tiles():
+        assert_contract(
+            lambda x, y: jmmd(layers(x), layers(y), kernels, estimator=estimator), exact, x, y, 5, 2 * route.d
+        )
+        assert jmmd(layers(x * 0), layers(y * 0), estimator=estimator) == 0

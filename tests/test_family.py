@@ -1,0 +1,231 @@
+"""`mmd2` and `kernel_matrix` under every kernel, estimator and weighting."""
+
+import copy
+from unittest import mock
+
+import pytest
+import torch
+
+from mmd_cuda import Energy, Gaussian, Laplace, Matern, MMDLoss, Polynomial, RationalQuadratic, kernel_matrix, mmd2
+from mmd_cuda.backends import fused
+
+from . import truth
+from .conftest import each_backend, in_float64, only
+from .truth import assert_near, check_mmd2, value_and_gradient
+
+KERNELS = {
+    "default": None,
+    "gaussian": Gaussian(20.0, (0.3, 1, 5), (0.5, 0, 2)),
+    "median": Gaussian("median"),
+    "laplace": Laplace("mean", (0.5, 2)),
+    "matern 1.5": Matern(),
+    "matern 2.5": Matern(30.0, nu=2.5),
+    "multiquadric": RationalQuadratic(alpha=0.5),
+    "cauchy": RationalQuadratic(5.0, (0.1, 1, 10)),
+    "rational": RationalQuadratic(1e4, alpha=300.0),
+    "energy": Energy(),
+}
+each_kernel = pytest.mark.parametrize("kernel", KERNELS.values(), ids=KERNELS)
+cusps = pytest.mark.parametrize("kernel", [Laplace(), Energy()], ids=["laplace", "energy"])
+
+
+@each_kernel
+def test_kernels(route, kernel):
+    check_mmd2(*route.samples(70, 45), kernel, estimator="unbiased")
+
+
+@in_float64
+@each_kernel
+def test_kernels_in_float64(route, kernel):
+    check_mmd2(*route.samples(30, 25, dtype=torch.float64), kernel)
+
+
+@only("cpu", "accelerator")
+@pytest.mark.parametrize("estimator", ["biased", "unbiased", "linear"])
+@pytest.mark.parametrize("n", [20, 530])
+def test_polynomial(route, estimator, n):
+    for kernel in (Polynomial(), Polynomial(2, 0.3, 0.0), Polynomial(1)):
+        check_mmd2(*route.samples(n, n, 5), kernel, estimator=estimator)
+
+
+@each_backend
+@each_kernel
+def test_the_linear_estimator(route, kernel):
+    check_mmd2(*route.samples(31, 31), kernel, estimator="linear")
+
+
+def test_the_linear_estimator_in_tiles():
+    with mock.patch("mmd_cuda.joint.LINEAR_ENTRIES", 200):
+        check_mmd2(torch.randn(31, 4), torch.randn(31, 4), estimator="linear")
+
+
+@cusps
+@pytest.mark.parametrize("gap", [0.0, 1e-4])
+def test_coincident_points_at_a_cusp(route, kernel, gap):
+    x, y = route.samples(150, 130)
+    y[:9], x[20] = x[:9] + gap * y[:9], x[140]
+    check_mmd2(x, y, kernel)
+
+
+@each_backend
+@each_kernel
+def test_no_spread_gives_zero(route, kernel):
+    x, y = (torch.full_like(rows, 0.3) for rows in route.samples(9, 9))
+    for estimator in ("unbiased", "linear"):
+        loss, gradient = value_and_gradient(lambda x, y, e=estimator: mmd2(x, y, kernel, estimator=e), x, y)
+        assert loss == 0
+        assert not gradient.any()
+
+
+@pytest.mark.parametrize("estimator", ["biased", "unbiased"])
+@pytest.mark.parametrize("kernel", [None, Energy()], ids=["default", "energy"])
+def test_weights_and_their_gradients(route, kernel, estimator):
+    x, y = route.samples(150, 120)
+    u, v = route.put(torch.rand(150) * 7, torch.rand(120))
+    u[:3] = 0
+    check_mmd2(x, y, kernel, estimator=estimator, y_weights=v)
+    ours, exact = ([t.detach().to(dtype).requires_grad_() for t in (x, u, v)] for dtype in (x.dtype, torch.float64))
+    mmd2(ours[0], y, kernel, estimator=estimator, x_weights=ours[1], y_weights=ours[2]).backward()
+    truth.mmd2(exact[0], y.double(), kernel, estimator, *exact[1:]).backward()
+    for tensor, expected in zip(ours, exact, strict=True):
+        assert_near(tensor.grad, expected.grad)
+
+
+def test_one_weight_that_dwarfs_the_rest(route):
+    x, y = route.samples(100, 60)
+    u, v = route.put(torch.rand(100) * 1e-5, torch.rand(60) * 1e-5)
+    u[5] = v[9] = 1
+    check_mmd2(x, y, estimator="unbiased", x_weights=u, y_weights=v)
+
+
+@pytest.mark.parametrize("kernel", [None, Laplace("median")], ids=["default", "laplace"])
+def test_padding_changes_nothing(route, kernel):
+    x, y = (rows + 100 for rows in route.samples(40, 30))
+    junk = torch.tensor([torch.nan, 1e30, 0, 0], device=x.device)[:, None].expand(-1, route.d)
+    weights = torch.cat([junk.new_zeros(4), junk.new_ones(40)])
+    loss, gradient = value_and_gradient(lambda x, y: mmd2(x, y, kernel, x_weights=weights), torch.cat([junk, x]), y)
+    true_loss, true_gradient = value_and_gradient(lambda x, y: truth.mmd2(x, y, kernel), x, y, torch.float64)
+    assert_near(loss, true_loss, 1e-5)
+    assert_near(gradient[4:], true_gradient)
+    assert not gradient[:4].any()
+
+
+def test_a_far_row_of_weight_zero_gets_the_gradient_of_its_weight(route):
+    x, y = route.samples(40, 30)
+    x[0] += 1e7
+    weights = torch.arange(40.0, device=x.device, requires_grad=True)
+    ours, exact = (
+        torch.autograd.grad(function(x.to(dtype), y.to(dtype), Energy(), x_weights=weights), weights)[0]
+        for function, dtype in ((mmd2, x.dtype), (truth.mmd2, torch.float64))
+    )
+    assert_near(ours[1:], exact[1:])
+    assert abs(ours[0] - exact[0]) <= 2e-7 * 1e7 * route.d**0.5 * 4 / weights.sum()  # the contract's share of k0
+
+
+@each_backend
+@pytest.mark.parametrize("weights", [[1.0, -1.0, 1.0], [0.0, 0.0, 0.0], [1.0, torch.nan, 1.0], [1.0, torch.inf, 1.0]])
+def test_invalid_weights_give_nan(route, weights):
+    x, y = route.samples(3, 4)
+    weights = torch.tensor(weights, device=x.device)
+    assert mmd2(x, y, x_weights=weights).isnan()
+    assert not mmd2(x, y, Gaussian(1.0, (1, 2, 3), weights)).isfinite()
+
+
+@pytest.mark.parametrize("kernel", [None, Gaussian("median")], ids=["default", "median"])
+def test_a_batch_is_independent_problems(route, kernel):
+    x, y = route.samples(20, 31, batch=(3,))
+    x[1], y[1] = x[1] * 100, y[1] * 100
+    weights, cotangent = route.put(torch.rand(3, 31), torch.rand(3))
+    x, exact = x.requires_grad_(), x.detach().double().requires_grad_()
+    losses = MMDLoss(kernel, estimator="unbiased", batched=True)(x, y, y_weights=weights)
+    expected = torch.stack(
+        [truth.mmd2(exact[k], y[k].double(), kernel, "unbiased", None, weights[k]) for k in range(3)]
+    )
+    assert ((losses - expected).abs() <= 1e-5 * expected.abs() + 2e-7).all()
+    gradient, true_gradient = (
+        torch.autograd.grad(losses, x, cotangent)[0],
+        torch.autograd.grad(expected, exact, cotangent.double())[0],
+    )
+    for k in range(3):
+        assert_near(gradient[k], true_gradient[k])
+
+
+@only("cpu", "few")
+def test_one_bad_problem_spoils_no_other(route):
+    x, y = route.samples(200, 100, batch=(2,))
+    x[0, 0, 0] = torch.nan
+    x[1] += 1e3
+    losses = mmd2(x, y, Gaussian(torch.tensor([1.0, 5.0])), batched=True)
+    assert losses[0].isnan()
+    assert_near(losses[1], truth.mmd2(x[1].double(), y[1].double(), Gaussian(5.0)), 1e-5)
+
+
+@only("small", "few")
+def test_a_batch_is_one_call_into_the_extension(route):
+    with mock.patch.object(fused, "_launch", wraps=fused._launch) as launch:
+        mmd2(*route.samples(5, 6, batch=(40,)), batched=True)
+    assert launch.call_count == 1
+
+
+def learned(kind, dtype=torch.float32, **options):
+    return kind(
+        torch.nn.Parameter(torch.tensor(25.0)), (0.5, 2), torch.nn.Parameter(torch.tensor([0.7, 1.5])), **options
+    ).to(dtype)
+
+
+@pytest.mark.parametrize("kind", [Gaussian, Laplace])
+def test_learned_bandwidth_and_mixture(route, kind):
+    x, y = route.samples(40, 30)
+    loss, exact = MMDLoss(learned(kind)).to(x.device), learned(kind, torch.float64).to(x.device)
+    loss(x, y).backward()
+    truth.mmd2(x.double(), y.double(), exact).backward()
+    assert list(loss.state_dict()) == ["kernel.bandwidth", "kernel.weights"]
+    for ours, expected in zip(loss.parameters(), exact.parameters(), strict=True):
+        assert_near(ours.grad, expected.grad)
+
+
+def test_a_kernel_registers_the_callers_own_tensors():
+    leaf, source = torch.tensor(3.0, requires_grad=True), torch.tensor([0.1], requires_grad=True)
+    kernel = Gaussian(leaf, weights=source.exp())
+    x, y = torch.randn(5, 2), torch.randn(6, 2)
+    mmd2(x, y, kernel).backward()
+    assert next(kernel.parameters()) is leaf
+    assert leaf.grad != 0
+    assert_near(source.grad[0], mmd2(x, y, kernel.resolve(x)).double(), 1e-6)
+
+
+def test_a_state_dict_of_release_0_1_opens():
+    stored = {"kernel.bandwidth": torch.tensor(4.0), "kernel.weights": torch.tensor([1.0, 2.0])}
+    loss, x, y = MMDLoss(learned(Gaussian)), torch.randn(5, 2), torch.randn(6, 2)
+    loss.load_state_dict(stored)
+    assert_near(copy.deepcopy(loss)(x, y), truth.mmd2(x.double(), y.double(), Gaussian(4.0, (0.5, 2), (1, 2))), 1e-5)
+
+
+@only("cpu", "small", "tiled")
+@each_kernel
+def test_kernel_matrix(route, kernel):
+    x, y = route.samples(70, 131)
+    y[3] = x[5]
+    cotangent = torch.randn(70, 131, device=x.device)
+
+    def exact(x, y):
+        return truth.matrix(x, y, kernel, torch.cat([x, y]))
+
+    assert_near(kernel_matrix(x, y, kernel), exact(x.double(), y.double()), 2e-6)
+    assert_near(
+        value_and_gradient(lambda x, y: (kernel_matrix(x, y, kernel) * cotangent).sum(), x, y)[1],
+        value_and_gradient(lambda x, y: (exact(x, y) * cotangent).sum(), x, y, torch.float64)[1],
+    )
+
+
+@only("cpu", "small", "tiled")
+def test_kernel_matrix_with_a_learned_kernel_and_one_fixed_side(route):
+    x, y = route.samples(20, 30)
+    gradients = []
+    for function, dtype in ((kernel_matrix, x.dtype), (lambda *a: truth.matrix(*a, None), torch.float64)):
+        kernel, rows = learned(Matern, dtype).to(x.device), y.detach().to(dtype).requires_grad_()
+        gradients.append(
+            torch.autograd.grad(function(x.to(dtype), rows, kernel).square().sum(), [rows, *kernel.parameters()])
+        )
+    for ours, expected in zip(*gradients, strict=True):
+        assert_near(ours, expected)

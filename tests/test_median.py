@@ -1,0 +1,75 @@
+"""The bandwidth rules."""
+
+from unittest import mock
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from mmd_cuda import Energy, Gaussian, median, mmd2
+
+from . import truth
+from .conftest import only
+from .truth import assert_near
+
+routes = only("cpu", "accelerator", "small", "tiled")
+
+
+def small_tiles():
+    return mock.patch.multiple(median, CPU_SIDE=24, ACCELERATOR_SIDE=24)
+
+
+@routes
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@given(n=st.integers(1, 30), m=st.integers(1, 30), scale=st.sampled_from([1e-12, 1.0, 1e12]), coarse=st.booleans())
+def test_the_median_is_the_dense_lower_median(route, dtype, n, m, scale, coarse):
+    x, y = ((rows.round() if coarse else rows) * scale for rows in route.samples(n, m, 3, dtype))
+    with small_tiles():
+        bandwidth = Gaussian("median").resolve(x, y).bandwidth
+    assert bandwidth.dtype == dtype
+    assert_near(bandwidth, truth.rule("median", torch.cat([x, y]).double()), 16 * torch.finfo(dtype).eps)
+
+
+def test_the_median_over_tiles_of_full_size():
+    x = torch.randn(2500, 4) + 1e3
+    assert_near(Gaussian("median").resolve(x).bandwidth, torch.pdist(x.double()).square().median(), 1e-6)
+
+
+@routes
+@pytest.mark.parametrize("rows", [10, 60])
+def test_the_mean_serves_where_the_median_is_zero(route, rows):
+    x, y = route.samples(1, 2)
+    x = x.expand(rows, -1)
+    with small_tiles():
+        assert_near(Gaussian("median").resolve(x, y).bandwidth, truth.rule("mean", torch.cat([x, y]).double()), 1e-6)
+
+
+@routes
+def test_a_batch_with_padding_over_several_tiles(route):
+    x, y = route.samples(30, 25, batch=(2,))
+    weights = (torch.rand(2, 30, device=x.device) > 0.3).float()
+    with small_tiles():
+        losses = mmd2(x, y, Gaussian("median"), x_weights=weights, batched=True)
+    for k in range(2):
+        assert_near(losses[k], truth.mmd2(x[k][weights[k] > 0].double(), y[k].double(), Gaussian("median")), 1e-5)
+
+
+@pytest.mark.parametrize("rows", [10, 60])
+def test_nan_reaches_the_median(rows):
+    x = torch.randn(rows, 2)
+    x[3, 0] = torch.nan
+    with small_tiles():
+        assert Gaussian("median").resolve(x).bandwidth.isnan()
+
+
+def test_resolve_returns_a_frozen_copy():
+    x, y, kernel = torch.randn(9, 3, requires_grad=True), torch.randn(7, 3), Gaussian("mean", (1, 2))
+    frozen = kernel.resolve(x, y)
+    assert kernel.bandwidth == "mean"
+    assert not frozen.bandwidth.requires_grad
+    assert list(frozen.state_dict()) == ["bandwidth"]
+    assert_near(frozen.bandwidth, truth.rule("mean", torch.cat([x, y]).double()), 1e-6)
+    assert_near(mmd2(x, 2 * y, frozen), truth.mmd2(x.double(), 2 * y.double(), frozen), 1e-5)
+    assert Gaussian(3.0).resolve(x).bandwidth == 3.0
+    assert isinstance(Energy().resolve(x), Energy)
