@@ -51,7 +51,7 @@ def rates(device: torch.device) -> Rates:
     traffic, launches = per_second(2 * source.nbytes, lambda: copy.copy_(source)), per_second(1, one.neg_)
     if not on_gpu:
         exponents, powers = source[: 1 << 18], copy[: 1 << 18]
-        exponentials = per_second(len(exponents), lambda: torch.exp(exponents, out=powers))
+        exponentials = per_second(len(exponents), lambda: torch.exp2(exponents, out=powers))
         return Rates(products, products, exponentials, traffic, launches, launches)
     card = torch.cuda.get_device_properties(device)
     clocks = card.multi_processor_count * 1e3 * (getattr(card, "clock_rate", 0) or DEFAULT_CLOCK_KHZ)

@@ -1,12 +1,12 @@
 """Launches every kernel on small ragged inputs, for the sanitizers: python -m tests.small_cases [backend ...]"""
 
 import sys
-from contextlib import nullcontext
 
 import torch
 
 from mmd_cuda import Energy, Gaussian, backend, get_MMD, guassian_kernel, kernel_matrix, mmd2
 
+from .routes import card
 from .truth import assert_near, value_and_gradient
 
 SHAPES = {
@@ -43,8 +43,5 @@ def main(names, device):
 
 
 if __name__ == "__main__":
-    on_gpu = torch.cuda.is_available()
-    if not on_gpu:
-        from .no_gpu.emulation import emulated_card
-    with nullcontext() if on_gpu else emulated_card():
-        main(sys.argv[1:] or SHAPES, "cuda" if on_gpu else "cpu")
+    with card() as device:
+        main(sys.argv[1:] or SHAPES, device)

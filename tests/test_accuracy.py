@@ -11,8 +11,8 @@ import mmd_cuda
 from mmd_cuda import Gaussian, explain, get_MMD
 from mmd_cuda.backends import fused
 
-from .conftest import in_float64, only
 from .hard_inputs import HARD_INPUTS
+from .routes import in_float64, only
 from .truth import LADDER, check_get_mmd, check_mmd2, value_and_gradient
 
 

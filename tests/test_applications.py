@@ -11,7 +11,7 @@ from mmd_cuda import Energy, Gaussian, Laplace, Polynomial, ReferenceMMD, evalua
 from mmd_cuda.backends import primitives
 
 from . import truth
-from .conftest import each_backend, only
+from .routes import each_backend, only
 from .truth import assert_contract, assert_near, value_and_gradient
 
 tiling = pytest.mark.parametrize(

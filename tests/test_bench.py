@@ -2,11 +2,12 @@
 
 import math
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 
-from bench import comparison, floor, measure, memory, report, rows, runner, truth
+from bench import comparison, floor, measure, memory, report, rows, runner, truth, tune
 from bench.cases import ASIDE, OURS, RIVAL, Case, Contender, Shape, always
 from bench.plan import Selection, plan
 from bench.worker import Worker
@@ -149,3 +150,17 @@ def test_the_floor_names_the_busiest_unit() -> None:
     floors = {(n, d): floor.floor(Shape(n, n, d), "float32", True, rates) for n in (32, 16384) for d in (3, 2048)}
     assert [found.bound for found in floors.values()] == ["launches", "launches", "FMA", "tensor cores"]
     assert floors[16384, 2048].ms == pytest.approx(3 * 1.5 * 32768**2 * 2048 / 4e14 * 1e3)
+
+
+def test_tuning_tries_each_tile_and_path(card):
+    key, tile = ("streamed", True, 64), tune.Tile(128, 128, 0, 8, 2)
+    with (
+        mock.patch.multiple(tune, CANDIDATES={"streamed": [tile]}),
+        mock.patch.multiple(tune.tiles, TABLES={}, COMPACT={key: tune.tiles.COMPACT[key]}),
+        mock.patch.object(tune.timing, "measure", side_effect=[tune.timing.Timing(ms, 0) for ms in (2, 1)]),
+    ):
+        (line,) = tune.sweep_tiles(torch.empty(0, device=card).device, 9)
+    assert line.startswith(f"{key}: {tile}")
+    with mock.patch.object(tune, "CROSSINGS", [(9, 3)]), mock.patch.object(tune.timing, "elapsed", return_value=1e4):
+        (line,) = tune.sweep_paths(torch.empty(0, device=card).device)
+    assert all(path in line for path in ("small", "few", "tiled", "streamed", "wide"))

@@ -12,7 +12,7 @@ from mmd_cuda import Energy, Gaussian, Laplace, Matern, Polynomial, RationalQuad
 from mmd_cuda.autograd import any_order
 
 from . import truth
-from .conftest import each_backend, only
+from .routes import each_backend, only
 from .truth import assert_near
 
 LABELS, PROBS = torch.tensor([0, 1, 1, 0]), torch.tensor([[0.7, 0.3], [0.2, 0.8], [0.5, 0.4]])

@@ -5,8 +5,8 @@ import torch
 
 from mmd_cuda import get_MMD, guassian_kernel, reference
 
-from .conftest import each_backend, only
 from .hard_inputs import HARD_INPUTS
+from .routes import each_backend, only
 from .truth import assert_near, check_get_mmd, value_and_gradient
 
 matrix_routes = only("cpu", "accelerator", "small", "tiled", "streamed")

@@ -10,7 +10,7 @@ import torch
 import mmd_cuda as m
 from mmd_cuda.backends import gpu, primitives
 
-from .conftest import each_backend
+from .routes import each_backend
 from .truth import check_get_mmd
 
 X, Y, LABELS = torch.ones(4, 3), torch.ones(5, 3), torch.zeros(4, dtype=torch.int64)

@@ -10,7 +10,7 @@ from mmd_cuda import Energy, Gaussian, Laplace, Matern, MMDLoss, Polynomial, Rat
 from mmd_cuda.backends import fused
 
 from . import truth
-from .conftest import each_backend, in_float64, only
+from .routes import each_backend, in_float64, only
 from .truth import assert_near, check_mmd2, value_and_gradient
 
 KERNELS = {

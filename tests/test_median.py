@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from mmd_cuda import Energy, Gaussian, median, mmd2
 
 from . import truth
-from .conftest import only
+from .routes import only
 from .truth import assert_near
 
 routes = only("cpu", "accelerator", "small", "tiled")

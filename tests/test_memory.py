@@ -12,7 +12,7 @@ from mmd_cuda.backends import choice, fused, primitives
 from mmd_cuda.problem import Spec
 from mmd_cuda.profiles import Family, Profile
 
-from .conftest import HAS_GPU
+from .routes import HAS_GPU
 
 ALLOWANCE = 512 << 20
 

@@ -15,7 +15,7 @@ from mmd_cuda.backends import primitives
 from mmd_cuda.problem import Operands
 
 from . import truth
-from .conftest import each_backend, only
+from .routes import each_backend, only
 from .truth import assert_near, check_get_mmd, value_and_gradient
 
 

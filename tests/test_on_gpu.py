@@ -6,7 +6,7 @@ import torch
 import mmd_cuda
 from mmd_cuda import Gaussian, get_MMD, mmd2
 
-from .conftest import HAS_GPU, only
+from .routes import HAS_GPU, only
 from .truth import assert_near, check_get_mmd, value_and_gradient
 
 pytestmark = pytest.mark.skipif(not HAS_GPU, reason="needs a GPU")

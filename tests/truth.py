@@ -1,6 +1,7 @@
 """Dense formulas that share no code with the package, and the accuracy contract against them."""
 
 import math
+from functools import partial
 
 import torch
 
@@ -83,25 +84,35 @@ def value_and_gradient(function, x, y, dtype=None):
     return loss.detach(), torch.cat(torch.autograd.grad(loss, (x, y)))
 
 
-def assert_contract(ours, exact, x, y, k0, bandwidth, precision=None):
-    """Holds `ours(x, y)` and its gradient to the contract against `exact(x, y)` in float64."""
+def errors(ours, exact, x, y, k0, bandwidth, precision=None):
+    """The errors of `ours(x, y)` and of its gradient against `exact` in float64, as shares of the contract's limits."""
     relative, absolute, gradient_tolerance = TOLERANCES[precision or x.dtype]
     loss, gradient = value_and_gradient(ours, x, y)
     true_loss, true_gradient = value_and_gradient(exact, x, y, torch.float64)
     assert loss.shape == ()
     assert loss.dtype == (torch.float64 if x.dtype == torch.float64 else torch.float32)
-    assert abs(loss - true_loss) <= relative * abs(true_loss) + absolute * k0
     floor = k0 / (math.sqrt(bandwidth) * min(len(x), len(y)))
-    assert (gradient - true_gradient).norm() <= gradient_tolerance * max(true_gradient.norm(), floor)
+    return (
+        float(abs(loss - true_loss) / (relative * abs(true_loss) + absolute * k0)),
+        float((gradient - true_gradient).norm() / (gradient_tolerance * max(true_gradient.norm(), floor))),
+    )
+
+
+def assert_contract(*arguments):
+    loss_error, gradient_error = errors(*arguments)
+    assert loss_error <= 1
+    assert gradient_error <= 1
+
+
+def get_mmd_case(function, x, y, **options):
+    """The arguments of `errors` for a function like `get_MMD`."""
+    bandwidth = options.get("fix_sigma") or float(rule("mean", torch.cat([x, y]).double())) + 1e-8
+    ours, exact = partial(function, **options), partial(reference.get_MMD, **options)
+    return ours, exact, x, y, options.get("kernel_num", 5), bandwidth
 
 
 def check_get_mmd(x, y, precision=None, **options):
-    bandwidth = options.get("fix_sigma") or float(rule("mean", torch.cat([x, y]).double())) + 1e-8
-    assert_contract(
-        lambda x, y: mmd_cuda.get_MMD(x, y, **options),
-        lambda x, y: reference.get_MMD(x, y, **options),
-        *(x, y, options.get("kernel_num", 5), bandwidth, precision),
-    )
+    assert_contract(*get_mmd_case(mmd_cuda.get_MMD, x, y, **options), precision)
 
 
 def check_mmd2(x, y, kernel=None, **options):
