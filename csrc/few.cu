@@ -27,10 +27,10 @@ MMD_DEVICE void add_columns(const Job& job, const Plan<T>& plan, const T* points
                             const T (&own)[kRows][kFeatures], T (&sums)[kRows], T (&pulls)[kRows][kFeatures]) {
   T widest_rate = kPlain ? plan.rate[4] : 0;
 #pragma unroll(kPlain ? 4 : 1)
-  for (int column = 0; column < kColumns; ++column) {
+  for (int column = 0; column < kColumns; ++column, points += ceil_div(kFeatures, 4) * 4) {
     T point[kFeatures], differences[kRows][kFeatures], distances[kRows] = {}, values[kRows], falls[kRows];
-    load_point(points + column * (ceil_div(kFeatures, 4) * 4), point);
-    T weight = weights[column];
+    load_point(points, point);
+    T weight = *weights++;
 #pragma unroll
     for (int r = 0; r < kRows; ++r) {
 #pragma unroll

@@ -1,6 +1,7 @@
 """The mean squared distance of a pooled sample, in O(N d), and the bandwidth that follows from it."""
 
-from typing import NamedTuple
+import math
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -45,5 +46,11 @@ def settle_bandwidth(operands: Operands, spec: Spec, spread: Tensor) -> Tensor:
     return torch.where(given == 0, mean, given) + (spread * 0 + given.detach().sqrt() * 0)
 
 
-def term_widths(bandwidth: Tensor, spec: Spec) -> list[Tensor]:
+def settle_number(operands: Operands, spec: Spec, spread: float) -> float:
+    """`settle_bandwidth` for one problem on the host, where Python's arithmetic is much cheaper than PyTorch's."""
+    bandwidth = (spec.bandwidth if operands.bandwidth is None else operands.bandwidth.item()) or spread or 1.0
+    return bandwidth if 0 < bandwidth < math.inf and math.isfinite(spread) else math.nan
+
+
+def term_widths(bandwidth: Any, spec: Spec) -> list[Any]:
     return [bandwidth * scale + spec.profile.epsilon for scale in spec.profile.scales]

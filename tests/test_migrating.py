@@ -15,6 +15,8 @@ from torchmetrics.image.kid import KernelInceptionDistance
 
 import mmd_cuda
 
+from .test_docs import run_blocks
+
 PAGE = (Path(__file__).parents[1] / "docs" / "migrating.md").read_text(encoding="utf-8")
 
 
@@ -30,11 +32,8 @@ def page():
 
 
 def run_page():
-    names = {}
     with torch.random.fork_rng([]):
-        for block in re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL):
-            exec(block, names)
-    return SimpleNamespace(**names)
+        return SimpleNamespace(**run_blocks("docs/migrating.md"))
 
 
 def assert_close(actual, expected, rtol=1e-10):

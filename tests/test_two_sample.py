@@ -1,9 +1,7 @@
 """The permutation test: its draws against brute force, its p-value against the formula, and its level."""
 
 import itertools
-import re
 from fractions import Fraction
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -300,10 +298,3 @@ def test_pvalue_matches_scipy(shift):
     assert result.statistic.item() == pytest.approx(exact.statistic, rel=1e-11)
     low, high = scipy.stats.binom.interval(0.999, draws, exact.pvalue)
     assert low <= round(result.pvalue.item() * (1 + draws)) - 1 <= high
-
-
-def test_manual_page_runs():
-    page = (Path(__file__).parents[1] / "docs" / "two-sample-tests.md").read_text(encoding="utf-8")
-    names = {}
-    exec("".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), names)  # the blocks hold assertions
-    assert len(names["suspects"]) == 10

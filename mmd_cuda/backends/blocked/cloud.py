@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...moments import moments, settle_bandwidth, term_widths
+from ...moments import moments, settle_bandwidth, settle_number, term_widths
 from ...problem import Operands, Task, compute_dtype, pool, pooled_weights, product_dtype, sum_dtype
 from ...profiles import LOG2_E, Family, decay, largest_exponent, origin, radial
 
@@ -18,6 +18,8 @@ BLUR = 2.0**-15  # times |a|^2: more than rounding can add to D
 FARTHEST = 1e30  # distances are capped here, so that 0 * distance stays 0
 FEW_ROWS = 32  # so few pairs do not average out the rounding of float32 products
 
+Scalar = Any  # one for each problem: a (batch, 1, 1) tensor, or a float for a single problem on the CPU
+
 
 def can_branch(device: torch.device) -> bool:
     """Whether reading a value on the host is free of a sync."""
@@ -26,6 +28,9 @@ def can_branch(device: torch.device) -> bool:
 
 class Cloud:
     """`t` is a squared distance over the widest term's width, and a *fall* is minus the derivative in `t`."""
+
+    spread: Scalar
+    at_zero: Scalar
 
     def __init__(self, task: Task, operands: Operands) -> None:
         self.operands, self.profile = operands, task.spec.profile
@@ -43,19 +48,23 @@ class Cloud:
         self.dtype = sum_dtype(device) if widen else product_dtype(task.dtype, device)
 
         if not self.is_radial:
-            self.height = (
-                self.points.sum((1, 2), keepdim=True).to(sum_dtype(device)) * 0 + 1
-            )  # NaN unless all is finite
-            self.gain = 2 * self.height
+            total = self.points.sum((1, 2), keepdim=True).to(sum_dtype(device))
+            self.at_zero, self.spread = 0.0, 1.0  # nothing is taken off, and no sample counts as without spread
+            self.height: Scalar = total * 0 + 1  # NaN unless every row is finite
+            self.gain: Scalar = 2 * self.height
             return
         centred, norms, spread = moments(operands)
-        self.spread = spread[:, None, None]
-        bandwidth = settle_bandwidth(operands, task.spec, spread)[:, None, None]
+        self.spread = spread.item() if self.branches and spread.numel() == 1 else spread[:, None, None]
+        bandwidth: Scalar
+        if isinstance(self.spread, float):
+            bandwidth = settle_number(operands, task.spec, self.spread)
+        else:
+            bandwidth = settle_bandwidth(operands, task.spec, spread)[:, None, None]
         self.widest = bandwidth * max(profile.scales) + profile.epsilon
-        self.unit = self.widest.rsqrt()
-        self.height = bandwidth.sqrt() if profile.family == Family.ENERGY else bandwidth * 0 + 1
+        self.unit = self.widest**-0.5
+        self.height = bandwidth**0.5 if profile.family == Family.ENERGY else bandwidth * 0 + 1
         self.centred = centred.mul_(self.unit).to(self.dtype)
-        self.norms = (norms[..., None] / self.widest).to(self.dtype)
+        self.norms = (norms.unsqueeze(-1) / self.widest).to(self.dtype)
         if self.weights is not None and not task.row_sums:  # padding rows often coincide: keep them from looking close
             self.norms += (self.weights == 0)[..., None] * (1 + self.norms)
         self.gain = 4 * self.unit * self.height
@@ -65,15 +74,17 @@ class Cloud:
         if self.branches and not self.largest_norm < FARTHEST:  # products would overflow, or one problem is NaN
             self.uses_products = bool(self.norms.nan_to_num(0).max() < FARTHEST)
 
-    def _set_terms(self, task: Task, bandwidth: Tensor) -> None:
+    def cast(self, value: Scalar) -> Scalar:
+        return value.to(self.dtype) if isinstance(value, Tensor) else value
+
+    def _set_terms(self, task: Task, bandwidth: Scalar) -> None:
         profile, mix = self.profile, self.operands.mix
-        widest = max(profile.scales)
-        self.rates: list[Any] = [widest / scale for scale in profile.scales]
+        self.rates: list[Scalar] = [max(profile.scales) / scale for scale in profile.scales]
         negligible = 4 * torch.finfo(compute_dtype(task.dtype)).eps * min(profile.scales)
-        regular = not profile.epsilon or (self.branches and profile.epsilon <= negligible * bandwidth.min().item())
+        regular = not profile.epsilon or (isinstance(bandwidth, float) and profile.epsilon <= negligible * bandwidth)
         if not regular:
-            self.rates = [(self.widest / width).to(self.dtype) for width in term_widths(bandwidth, task.spec)]
-        self.amplitudes: list[Any] = list(profile.amplitudes)
+            self.rates = [self.cast(self.widest / width) for width in term_widths(bandwidth, task.spec)]
+        self.amplitudes: list[Scalar] = list(profile.amplitudes)
         if mix is not None:
             self.amplitudes = [a * mix[:, s, None, None] for s, a in enumerate(profile.amplitudes)]
         self.is_ladder = profile.is_ladder and regular and mix is None

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator
 
+import torch
+
 from ...problem import Buffers, Task, strips, upper_triangle
 from .cloud import Cloud
 from .sweep import store_gradient
@@ -21,10 +23,9 @@ def _tiles(task: Task, cloud: Cloud) -> Iterator[tuple[Tile, slice, bool]]:
 
 def matrix(task: Task, cloud: Cloud, buffers: Buffers) -> None:
     assert buffers.matrix is not None
-    height = cloud.height.to(cloud.dtype)
+    height = cloud.cast(cloud.height)
     for tile, columns, mirrored in _tiles(task, cloud):
-        values = tile.evaluate(with_fall=False)[0].mul_(height)
-        buffers.matrix[:, tile.rows, columns] = values
+        values = torch.mul(tile.evaluate(with_fall=False)[0], height, out=buffers.matrix[:, tile.rows, columns])
         if mirrored:
             buffers.matrix[:, columns, tile.rows] = values.mT
 
@@ -42,4 +43,4 @@ def pullback(task: Task, cloud: Cloud, buffers: Buffers) -> None:
             pulls[:, tile.rows].add_(tile.pull(falls, on_columns=False))
         if mirrored or task.gradient[1]:
             pulls[:, tile.columns].add_(tile.pull(falls, on_columns=True))
-    store_gradient(task, pulls.mul_((cloud.gain / 2).to(cloud.dtype)), buffers.gradient)
+    store_gradient(task, pulls.mul_(cloud.cast(cloud.gain / 2)), buffers.gradient)

@@ -58,7 +58,8 @@ class DifferenceTile(Tile):
         return [(part, a[:, part], b) for part in strips(0, a.shape[1], max(1, budget // b.numel()))]
 
     def evaluate(self, with_fall: bool) -> tuple[Tensor, Tensor | None]:
-        unit = self.cloud.unit.to(self.cloud.dtype)[..., None]
+        unit = self.cloud.cast(self.cloud.unit)
+        unit = unit[..., None] if isinstance(unit, Tensor) else unit
         parts = [(b - a).mul_(unit).square_().sum(-1) for _, a, b in self._differences(self.rows, self.columns)]
         t = torch.cat(parts, 1).clamp_max_(FARTHEST)
         idle = (t == 0) | (t == FARTHEST)
@@ -96,7 +97,7 @@ class GramTile(Tile):
             return False
         self.close = problem, row, column = problem[suspect], row[suspect], column
         self.differences = cloud.points[:, self.columns][problem, column] - cloud.points[:, self.rows][problem, row]
-        self.differences *= cloud.unit[problem, 0]
+        self.differences *= cloud.unit[problem, 0] if isinstance(cloud.unit, Tensor) else cloud.unit
         self.distances = self.differences.square().sum(-1)
         t[self.close] = self.distances
         return True
