@@ -96,6 +96,15 @@ MMD_DEVICE T* gradient_row(const Job& job, int side, int row) {
   return static_cast<T*>(job.call.gradient) + slot * job.task.features;
 }
 
+template <class T>
+MMD_DEVICE void store_loss(const Job& job, double loss) {
+  if (job.call.precise) {
+    static_cast<double*>(job.call.loss)[blockIdx.y] = loss;
+  } else {
+    static_cast<T*>(job.call.loss)[blockIdx.y] = T(loss);
+  }
+}
+
 // Each of `blocks` blocks gives its threads' parts. The last to arrive adds them up, in an order that is fixed.
 template <class T>
 MMD_DEVICE void add_to_loss(const Job& job, double part, int block, int blocks) {
@@ -113,12 +122,7 @@ MMD_DEVICE void add_to_loss(const Job& job, double part, int block, int blocks) 
   double loss = 0;
   for (int k = threadIdx.x; k < blocks; k += blockDim.x) loss += __ldcg(losses + k);
   loss = block_sum(loss);
-  if (threadIdx.x != 0) return;
-  if (job.call.precise) {
-    static_cast<double*>(job.call.loss)[blockIdx.y] = loss;
-  } else {
-    static_cast<T*>(job.call.loss)[blockIdx.y] = T(loss);
-  }
+  if (threadIdx.x == 0) store_loss<T>(job, loss);
 }
 
 }  // namespace mmd

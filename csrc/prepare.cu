@@ -72,6 +72,7 @@ __global__ void __launch_bounds__(kThreads) plan_problem(MMD_JOB) {
   }
   int* counters = scratch<int>(job, job.layout.counters);
   counters[kBlocksDone] = counters[kRepairedBlocks] = 0;
+  if (job.task.kind == Kind::kSweep && !swept_rows(job)) store_loss<T>(job, 0);  // an empty share launches no `finish`
 }
 
 // One warp rounds a centred row to one or two float16 terms, and finds its norm and its closeness limit.

@@ -8,7 +8,7 @@ from unittest import mock
 import pytest
 import torch
 
-from mmd_cuda.backends import choice, fused
+from mmd_cuda.backends import choice, fused, gpu
 from mmd_cuda.backends.blocked import cloud
 
 HAS_GPU = torch.cuda.is_available()
@@ -55,6 +55,15 @@ def card():
     fused._job.cache_clear()
     with nullcontext() if HAS_GPU else emulated_card():
         yield "cuda" if HAS_GPU else "cpu"
+
+
+@contextmanager
+def few_processors():
+    """So that on a large card too, a small input gives each span several rounds."""
+    real = gpu.card
+    fused._job.cache_clear()
+    with mock.patch.object(gpu, "card", lambda device: real(device)._replace(processors=1)):
+        yield
 
 
 @contextmanager

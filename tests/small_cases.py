@@ -6,11 +6,11 @@ import torch
 
 from mmd_cuda import Energy, Gaussian, backend, get_MMD, guassian_kernel, kernel_matrix, mmd2
 
-from .routes import card
+from .routes import card, few_processors
 from .truth import assert_near, value_and_gradient
 
 SHAPES = {
-    "cuda": [(13, 22, 131), (391, 130, 3), (130, 391, 7), (261, 259, 37)],
+    "cuda": [(13, 22, 131), (1031, 30, 3), (130, 391, 7), (261, 259, 37)],
     "triton": [(130, 70, 21), (130, 70, 131)],
 }
 
@@ -43,5 +43,5 @@ def main(names, device):
 
 
 if __name__ == "__main__":
-    with card() as device:
+    with card() as device, few_processors():
         main(sys.argv[1:] or SHAPES, device)

@@ -12,7 +12,7 @@ from mmd_cuda import Gaussian, explain, get_MMD
 from mmd_cuda.backends import fused
 
 from .hard_inputs import HARD_INPUTS
-from .routes import in_float64, only
+from .routes import few_processors, in_float64, only
 from .truth import LADDER, check_get_mmd, check_mmd2, value_and_gradient
 
 
@@ -39,7 +39,8 @@ def test_feature_counts(route, d):
 
 @only("cpu", "accelerator", "few", "tiled", "streamed")
 def test_several_rounds_of_columns(route):
-    check_get_mmd(*route.samples(1160, 150, min(route.d, 9)))
+    with few_processors():
+        check_get_mmd(*route.samples(1160, 150, min(route.d, 9)))
 
 
 @only("wide")
@@ -122,3 +123,11 @@ def test_properties(route, n, m, seed, shift):
 def test_the_gradient_has_the_same_bits_on_a_repeat(route):
     x, y = route.samples(140, 60)
     assert torch.equal(value_and_gradient(get_MMD, x, y)[1], value_and_gradient(get_MMD, x, y)[1])
+
+
+@only("cpu", "few", "tiled")
+@pytest.mark.parametrize(("values", "d"), [(2, 1), (5, 3), (2, 8), (40, 8)])
+def test_many_rows_that_repeat_a_few_values(route, values, d):
+    """Equal terms round all one way, and two samples of one distribution leave little to hide that behind."""
+    prototypes = torch.randn(values, d)
+    check_get_mmd(*route.put(*[prototypes[torch.randint(values, (rows,))] for rows in (900, 700)]))

@@ -8,7 +8,8 @@ import numpy as np
 import torch
 from triton.runtime.interpreter import InterpretedFunction, InterpreterBuilder
 
-from mmd_cuda.backends import gpu
+from mmd_cuda.backends import gpu, primitives
+from mmd_cuda.problem import Kind
 
 from . import fibers
 
@@ -43,6 +44,14 @@ def poisoned_empty(*shape, empty=torch.empty, **options):
     return tensor.fill_(255) if options.get("dtype") == torch.uint8 else tensor
 
 
+def poisoned_run(task, operands, buffers, run=primitives._run):
+    """Results full of NaN show any part that no kernel wrote."""
+    for result in buffers[: 3 if task.kind == Kind.PULLBACK else 4]:
+        if result is not None:
+            result.fill_(torch.nan)
+    return run(task, operands, buffers)
+
+
 @contextmanager
 def emulated_card(capability=90):
     module = fibers.load(sanitized="FIBERS_SANITIZED" in os.environ)
@@ -62,6 +71,7 @@ def emulated_card(capability=90):
             mock.patch.multiple(InterpreterBuilder, create_dot=truncating_dot, create_fma=fused_multiply_add)
         )
         stack.enter_context(mock.patch.object(InterpretedFunction, "__call__", call_device_function))
+        stack.enter_context(mock.patch.object(primitives, "_run", poisoned_run))
         stack.enter_context(mock.patch.object(torch, "empty", poisoned_empty))
         stack.enter_context(np.errstate(all="ignore"))
         yield
