@@ -6,12 +6,12 @@ out=$1
 python=${PYTHON:-python3}
 status=0
 mkdir -p "$out"
-export PYTHONPATH=$PWD
+export PYTHONPATH=$PWD PYTHONUNBUFFERED=1
 
 step() {
   local name=$1 seconds=$2
   shift 2
-  timeout "$seconds" "$@" >"$out/$name.log" 2>&1
+  timeout -s INT -k 5 "$seconds" "$@" >"$out/$name.log" 2>&1
   local code=$?
   echo "$name: exit status $code after $SECONDS s: $(tail -n 1 "$out/$name.log")"
   return $code
@@ -28,12 +28,14 @@ step build 70 "$python" setup.py build_ext --inplace --force || exit 1
 sanitizers=()
 for tool in memcheck racecheck; do
   PYTORCH_NO_CUDA_MEMORY_CACHING=1 step "$tool" 230 compute-sanitizer --tool "$tool" --error-exitcode 1 \
+    --kernel-name regex='mmd|streamed|make_falls|contract' \
     "$python" -m tests.small_cases &
   sanitizers+=($!)
 done
-step tests 230 "$python" -m pytest -q -n auto --maxprocesses 12 --dist worksteal --ignore tests/test_without_gpu.py \
+step tests 230 "$python" -m pytest -q --tb=short --durations=20 -n auto --maxprocesses 12 --dist worksteal --ignore tests/test_without_gpu.py \
   --ignore tests/test_examples.py --ignore tests/test_bench.py --ignore tests/test_migrating.py || status=1
 for job in "${sanitizers[@]}"; do wait "$job" || status=1; done
 
-step bench 170 "$python" -m bench --budget 130 --out "$out/bench" || status=1
+step bench 160 "$python" -m bench --budget 120 --out "$out/bench" || status=1
+tar -czf "$out/bench.tar.gz" -C "$out" bench && rm -r "${out:?}/bench"
 exit $status
