@@ -298,3 +298,14 @@ def test_pvalue_matches_scipy(shift):
     assert result.statistic.item() == pytest.approx(exact.statistic, rel=1e-11)
     low, high = scipy.stats.binom.interval(0.999, draws, exact.pvalue)
     assert low <= round(result.pvalue.item() * (1 + draws)) - 1 <= high
+
+
+@pytest.mark.parametrize(("kernel", "d", "factor"), [(Gaussian(), 2, 1e5), (Energy(), 2, 1e7), (Polynomial(), 64, 30)])
+def test_an_outlier_does_not_turn_every_draw_into_a_tie(kernel, d, factor):
+    x, y = torch.randn(200, d), torch.randn(200, d) + 0.7
+    x[0] *= factor
+    narrow, wide = (
+        two_sample_test(x.to(t), y.to(t), kernel, permutations=199, generator=seeded())
+        for t in (x.dtype, torch.float64)
+    )
+    assert narrow.pvalue == wide.pvalue < 1
