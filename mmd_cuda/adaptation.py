@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from . import checks
-from .joint import linear_estimate, quadratic_form
+from .joint import Weighting, linear_estimate, quadratic_form
 from .kernels import Kernel, or_default
 from .problem import compute_dtype, normalisers, sum_dtype
 
@@ -38,16 +38,31 @@ def lmmd(
     checks.same_device("source_labels", labels, "source", source)
     checks.same_device("target_probs", probs, "target", target)
 
-    probs = probs.detach().to(sum_dtype(source.device))
-    classes = torch.arange(probs.shape[1], device=source.device)
-    members = (labels[:, None] == classes).to(probs.dtype)
-    counts, masses = members.sum(0), probs.sum(0)
-    shared = (probs.argmax(1, keepdim=True) == classes).any(0) & (counts * masses > 0)
-    class_weights = torch.where(shared, torch.cat([members / counts, probs / -masses]), 0)
-    valid = (counts.sum() == source.shape[0]) & (probs.amin() >= 0) & (masses.sum() < torch.inf)
-    divisor = torch.where(valid, shared.sum(dtype=probs.dtype).clamp_min(1), torch.nan)
-    total = quadratic_form([(source, target, or_default(kernel))], class_weights / divisor, class_weights, False)
-    return total.to(compute_dtype(source.dtype))
+    weighting = _class_weighting(labels.long(), probs.detach())
+    return quadratic_form([(source, target, or_default(kernel))], weighting, False).to(compute_dtype(source.dtype))
+
+
+def _class_weighting(labels: Tensor, probs: Tensor) -> Weighting:
+    """A column for each class that can be shared: one-hot over its count, then minus the probability over its sum."""
+    n, (m, classes), dtype = labels.shape[0], probs.shape, sum_dtype(probs.device)
+    inside = labels.clamp(0, classes - 1)
+    counts = labels.new_zeros(classes).scatter_add(0, inside, torch.ones_like(labels))
+    masses = probs.sum(0, dtype=dtype)
+    shared = (counts * masses > 0) & torch.zeros_like(counts).scatter(0, probs.argmax(1), 1).bool()
+    valid = (inside == labels).all() & (probs.amin() >= 0) & (masses.sum() < torch.inf)
+    divisor = torch.where(valid, shared.sum(dtype=dtype).clamp_min(1), torch.nan)
+    rank = min(classes, n, m)
+    kept = shared.to(dtype).sort(descending=True, stable=True).indices[:rank]
+    units = torch.where(shared, torch.stack([counts.to(dtype), -masses]).reciprocal(), 0)[:, kept]
+
+    def factors(rows: Tensor, *tables: Tensor) -> tuple[Tensor, Tensor]:
+        labels, probs, kept, units, divisor = tables
+        as_source = (labels[rows.clamp_max(n - 1), None] == kept) * units[0]
+        as_target = probs[(rows - n).clamp_min(0)[:, None], kept] * units[1]
+        weights = torch.where(rows[:, None] < n, as_source, as_target)
+        return weights / divisor, weights
+
+    return Weighting(factors, (labels, probs, kept, units, divisor), rank)
 
 
 def jmmd(
@@ -85,10 +100,13 @@ def jmmd(
 
     checks.pooled_rows(n + m, "source_layers and target_layers")
     xx, xy, yy = normalisers(n, n, m, m, estimator == "unbiased")
-    in_y = (torch.arange(n + m, device=x.device) >= n).to(sum_dtype(x.device))
-    in_x = 1 - in_y
-    left, right = torch.stack([in_x * xx - in_y * xy, in_y * yy - in_x * xy], 1), torch.stack([in_x, in_y], 1)
-    return quadratic_form(layers, left, right, estimator == "unbiased").to(dtype)
+
+    def factors(rows: Tensor) -> tuple[Tensor, Tensor]:
+        in_y = (rows >= n).to(sum_dtype(rows.device))
+        in_x = 1 - in_y
+        return torch.stack([in_x * xx - in_y * xy, in_y * yy - in_x * xy], 1), torch.stack([in_x, in_y], 1)
+
+    return quadratic_form(layers, Weighting(factors, (), 2), estimator == "unbiased").to(dtype)
 
 
 def _sequence(name: str, value: Any, length: int | None) -> Sequence[Any]:

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -10,14 +10,30 @@ from torch import Tensor, nn
 from . import checks
 from . import weights as row_weights
 from .autograd import functions
+from .autograd.modes import is_transformed
 from .kernels import Kernel, RadialKernel, or_default
 from .problem import Operands, Spec, compute_dtype
+from .settings import sparing
+
+
+class _Derived(NamedTuple):
+    """All that is computed once from the module's state."""
+
+    settings: str  # the plain numbers that it was made from
+    sources: list[Tensor]  # the tensors that it was made from,
+    copies: list[Tensor]  # their values then,
+    versions: list[int]  # and their version counters when those were last seen to hold
+    dtype: torch.dtype
+    rows: Tensor
+    weights: Tensor | None
+    rule_value: Tensor | None
+    own_term: Tensor | None
 
 
 class ReferenceMMD(nn.Module):
     """`mmd2(x, reference)` at a cost of `n (n + m)` pairs a step: the reference's own term is computed once.
 
-    The module keeps copies of its arguments. `load_state_dict` and `.to()` refresh what it derives from them.
+    The module keeps copies of its arguments, and computes that term again when its state changes.
 
     Args:
         reference: `(m, d)`.
@@ -28,10 +44,8 @@ class ReferenceMMD(nn.Module):
 
     reference: Tensor
     weights: Tensor | None
-    _relative_weights: Tensor | None
-    _rule_value: Tensor | None
-    _own_term: Tensor
 
+    @torch.inference_mode(False)  # so that the buffers count their versions
     def __init__(
         self,
         reference: Tensor,
@@ -51,51 +65,72 @@ class ReferenceMMD(nn.Module):
         padding = row_weights.checked("weights", weights, "reference", reference)
         self.register_buffer("reference", reference.detach().clone())
         self.register_buffer("weights", None if padding is None else padding.detach().clone())
-        # As buffers, these follow the reference when DistributedDataParallel broadcasts it.
-        for name in ("_rows", "_relative_weights", "_rule_value", "_own_term"):
-            self.register_buffer(name, None, persistent=False)
         self.register_load_state_dict_post_hook(_refresh_after_load)
-        self._refresh(reference.dtype)
+        self._derived = self._derive(reference.dtype)
 
-    def _bind(self, x: Tensor, rows: Tensor, blocks: tuple[float, float, float]) -> tuple[Operands, Spec]:
+    def _bind(self, derived: _Derived, x: Tensor, blocks: tuple[float, float, float]) -> tuple[Operands, Spec]:
         unbiased = self.estimator == "unbiased"
-        operands = row_weights.weighted(x, rows, None, self._relative_weights, unbiased)
-        operands, spec = self.kernel.bind(operands._replace(bandwidth=self._rule_value))
+        operands = row_weights.weighted(x, derived.rows.to(x.dtype), None, derived.weights, unbiased)
+        operands, spec = self.kernel.bind(operands._replace(bandwidth=derived.rule_value))
         return operands, spec._replace(blocks=blocks, unbiased=unbiased, precise=True)
 
+    def _state(self) -> tuple[str, list[Tensor]]:
+        numbers = [value for name in self.kernel.checked if not isinstance(value := getattr(self.kernel, name), Tensor)]
+        return repr((type(self.kernel), numbers, self.estimator)), [*self.buffers(), *self.parameters()]
+
     @torch.no_grad()
-    def _refresh(self, dtype: torch.dtype) -> None:
+    def _derive(self, dtype: torch.dtype) -> _Derived:
+        settings, sources = self._state()
+        copies, dtype = [tensor.clone() for tensor in sources], compute_dtype(dtype)
         weights = row_weights.checked("weights", self.weights, "reference", self.reference)
-        self._rows = row_weights.clear_padding(self.reference, weights)
-        self._relative_weights, self._rule_value, self._dtype = (
-            row_weights.relative(weights),
-            None,
-            compute_dtype(dtype),
-        )
-        rows = self._rows.to(self._dtype)
-        if isinstance(self.kernel, RadialKernel) and isinstance(self.kernel.bandwidth, str):
-            self._rule_value = self.kernel.rule_value(Operands(rows, None, self._relative_weights))
-        self._own_term = functions.sweep(*self._bind(rows[:2], rows, (0.0, 0.0, 1.0)))
+        rows, weights, rule_value = row_weights.clear_padding(copies[0], weights), row_weights.relative(weights), None
+        if isinstance(self.kernel, RadialKernel) and self.kernel.rule:
+            rule_value = self.kernel.rule_value(Operands(rows.to(dtype), None, weights))
+        derived = _Derived(settings, sources, copies, _versions(sources), dtype, rows, weights, rule_value, None)
+        return derived._replace(own_term=functions.sweep(*self._bind(derived, rows[:2].to(dtype), (0.0, 0.0, 1.0))))
+
+    def _is_current(self) -> bool:
+        """Values are compared, with a sync, only after a write. That may have changed nothing, as DDP's broadcast."""
+        derived, (settings, sources) = self._derived, self._state()
+        if settings != derived.settings or list(map(id, sources)) != list(map(id, derived.sources)):
+            return False
+        versions = _versions(sources)
+        if versions != derived.versions:
+            pairs = zip(sources, derived.copies, strict=True)
+            if not all(not now.is_meta and torch.allclose(now, then, 0, 0, equal_nan=True) for now, then in pairs):
+                return False
+            derived.versions[:] = versions
+        return True
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "ReferenceMMD":
-        before = self.reference.dtype, self.reference.device, self._own_term.dtype
-        super()._apply(fn, recurse)
-        if before != (self.reference.dtype, self.reference.device, self._own_term.dtype):
-            self._refresh(self.reference.dtype)
+        super()._apply(sparing(fn, [self.weights]), recurse)
+        if not self._is_current():
+            self._derived = self._derive(self.reference.dtype)
         return self
 
     def forward(self, x: Tensor) -> Tensor:
-        x, rows = checks.samples(x, self._rows, ("x", "reference"))
+        x, rows = checks.samples(x, self.reference, ("x", "reference"))
         checks.pooled_rows(x.shape[0] + rows.shape[0], "x and reference")
         checks.estimator(self.estimator, x.shape[0], rows.shape[0])
         _refuse_learning(self.kernel)
-        if x.dtype == torch.float64 and self._dtype != torch.float64:
-            self._refresh(torch.float64)
-        return (functions.sweep(*self._bind(x, rows, (1.0, -1.0, 0.0))) + self._own_term).to(compute_dtype(x.dtype))
+        derived = self._derived
+        is_coarse = x.dtype == torch.float64 and derived.dtype != torch.float64
+        if is_coarse or not (torch.compiler.is_compiling() or self._is_current()):
+            derived = self._derive(x.dtype)
+            if not is_transformed():  # whose tensors must not outlive the call
+                self._derived = derived
+        assert derived.own_term is not None
+        return (functions.sweep(*self._bind(derived, x, (1.0, -1.0, 0.0))) + derived.own_term).to(
+            compute_dtype(x.dtype)
+        )
+
+
+def _versions(tensors: list[Tensor]) -> list[int]:
+    return [0 if tensor.is_inference() else tensor._version for tensor in tensors]
 
 
 def _refresh_after_load(module: Any, incompatible_keys: Any) -> None:
-    module._refresh(module.reference.dtype)
+    module._derived = module._derive(module.reference.dtype)
 
 
 def _refuse_learning(kernel: Kernel) -> None:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 MAX_ROWS = 1 << 23  # of the pooled sample, wherever the work is quadratic
-MAX_FEATURES = 1 << 22
+MAX_FEATURES = 1 << 20
 MAX_MATRIX_ENTRIES = 1 << 36
 MAX_TERMS = 64  # `kMaxTerms` in csrc/job.h
 MAX_SCALE_RATIO = 2.0**64

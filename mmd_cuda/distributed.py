@@ -12,7 +12,9 @@ from torch import Tensor
 
 from . import checks, weights
 from .autograd.first_order import per_operand, scale, sweep_derivatives
-from .autograd.modes import uncompiled
+from .autograd.modes import savable, uncompiled
+from .backends.choice import choose
+from .backends.primitives import sweep_task
 from .kernels import Kernel, or_default
 from .problem import Operands, Spec, compute_dtype, sum_dtype
 
@@ -31,8 +33,8 @@ def global_mmd2(
             raise ValueError('estimator="linear" takes no group: use "biased" or "unbiased"')
         local = [weights.checked("x_weights", x_weights, "x", x), weights.checked("y_weights", y_weights, "y", y)]
         settings = _fingerprint(x, kernel, estimator)
-    except (TypeError, ValueError):
-        _exchange([_FAILED] * 7, x, group)
+    except (TypeError, ValueError, RuntimeError):
+        _exchange([_FAILED] * 7, None, x, group)
         raise
     shards = _agree(settings, (x, y), local, group)
     checks.estimator(estimator, *(sum(sizes) for sizes in shards.sizes))
@@ -62,7 +64,7 @@ def global_mmd2(
     operands = operands._replace(bandwidth=bound.bandwidth, mix=bound.mix)
     needs = [torch.is_grad_enabled() and t is not None and t.requires_grad for t in (x, y, *operands[2:])]
     needs[4] = shards.weights_learn
-    return _Share.apply(spec, group, needs, operands[:2], x, y, *operands[2:])
+    return _Share.apply(spec, group, needs, operands[:2], *savable((x, y)), *operands[2:])
 
 
 _FAILED = -1
@@ -74,39 +76,48 @@ class _Shards(NamedTuple):
     weights_learn: bool
 
 
-def _fingerprint(x: Tensor, kernel: Kernel, estimator: str) -> int:
-    """A digest of all that the ranks must have in common for their collectives to match."""
-    probe = Operands(x.detach(), None, bandwidth=x.new_ones(()))  # the bandwidth keeps a rule from running
-    operands, spec = kernel.bind(probe)
-    tensors = [None if t is None else torch.is_grad_enabled() and t.requires_grad for t in operands[5:]]
-    rule = getattr(kernel, "bandwidth", None)
-    common = x.shape[:-2], x.shape[-1], x.dtype, estimator, spec, tensors, rule if isinstance(rule, str) else None
-    return zlib.crc32(repr(common).encode())
+def _fingerprint(x: Tensor, kernel: Kernel, estimator: str) -> tuple[int, Tensor]:
+    """Digests of all that the ranks must have in common: of the plain settings, and of the kernel's tensors."""
+    if x.is_meta:
+        raise ValueError("x is a meta tensor, which has no rows to exchange")
+    placeholder = x.new_ones((), dtype=sum_dtype(x.device))  # keeps a rule from running
+    operands, spec = kernel.bind(Operands(x.detach(), None, bandwidth=placeholder))
+    choose(sweep_task(spec, x.dtype, 2, 2, x.shape[-1], (False, False), False, False), x)  # a forced backend may refuse
+    learned = [None if t is None else torch.is_grad_enabled() and t.requires_grad for t in operands[5:]]
+    common = x.shape[:-2], x.shape[-1], x.dtype, estimator, spec, learned, kernel.rule
+    bits = torch.cat([t.detach().flatten() for t in (placeholder, *operands[5:]) if t is not None]).view(torch.int32)
+    return zlib.crc32(repr(common).encode()), (bits * torch.arange(1, len(bits) + 1, device=x.device)).sum()
 
 
-def _exchange(numbers: list[int], x: Any, group: dist.ProcessGroup) -> list[list[int]]:
-    """For each number, its value on every rank. This is the call's one host sync."""
-    on_gpu = dist.get_backend(group) == "nccl"
-    device = (x.device if isinstance(x, Tensor) and x.is_cuda else "cuda") if on_gpu else "cpu"
-    if not on_gpu and dist.get_backend(group) != "gloo" and isinstance(x, Tensor):
-        device = x.device
-    mine = torch.tensor(numbers, device=device)
+def _exchange(numbers: list[int], last: Tensor | None, x: Any, group: dist.ProcessGroup) -> list[list[int]]:
+    """For each of the numbers and then `last`, its value on every rank. This is the call's one host sync."""
+    has_device = isinstance(x, Tensor) and not (x.is_meta or x.is_cpu)
+    backends = dist.get_backend(group)
+    device = "cpu" if "gloo" in backends else x.device if has_device else "cuda" if "nccl" in backends else "cpu"
+    mine = torch.tensor([*numbers, 0]).to(device, non_blocking=True)
+    if last is not None:
+        mine[-1] = last
     parts = [torch.empty_like(mine) for _ in range(dist.get_world_size(group))]
     dist.all_gather(parts, mine, group=group)
     return torch.stack(parts, 1).tolist()
 
 
-def _agree(settings: int, rows: tuple[Tensor, Tensor], local: list[Tensor | None], group: dist.ProcessGroup) -> _Shards:
+def _agree(
+    settings: tuple[int, Tensor], rows: tuple[Tensor, Tensor], local: list[Tensor | None], group: dist.ProcessGroup
+) -> _Shards:
     """Every rank returns the same, or every rank raises."""
     learn = [torch.is_grad_enabled() and w is not None and w.requires_grad for w in local]
-    mine = [settings, *[side.shape[-2] for side in rows], *[int(w is not None) for w in local], *map(int, learn)]
-    digests, x_sizes, y_sizes, x_weighted, y_weighted, x_learn, y_learn = _exchange(mine, rows[0], group)
+    mine = [settings[0], *[side.shape[-2] for side in rows], *[int(w is not None) for w in local], *map(int, learn)]
+    exchanged = _exchange(mine, settings[1], rows[0], group)
+    digests, x_sizes, y_sizes, x_weighted, y_weighted, x_learn, y_learn, kernel_digests = exchanged
     if _FAILED in digests:
         raise ValueError(f"rank {digests.index(_FAILED)} of the group had a bad argument: its error names the cause")
     if len(set(digests)) > 1:
         raise ValueError(
             "the ranks differ in features, batch size, dtype, estimator, kernel or grad mode: make them equal"
         )
+    if len(set(kernel_digests)) > 1:
+        raise ValueError("the ranks differ in the kernel's bandwidth or weights: use a rule, or broadcast one value")
     for name, sizes in (("x", x_sizes), ("y", y_sizes)):
         if not sum(sizes):
             raise ValueError(f"{name} is empty on every rank: it needs at least one row")

@@ -1,14 +1,16 @@
 """The kernel modules."""
 
 import copy
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any, ClassVar, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from . import checks
+from . import checks, settings
+from .autograd.modes import is_transformed
 from .median import median_bandwidth
 from .moments import moments
 from .problem import Operands, Spec, compute_dtype, sum_dtype
@@ -21,6 +23,31 @@ MAX_DEGREE = 64
 
 class Kernel(nn.Module):
     """What the losses ask of a kernel. Only the kernels of this module have fused code behind them."""
+
+    checked: ClassVar[dict[str, Callable[[Any], Any]]] = {}  # setting -> its check, which gives the value to keep
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """Checks each setting. A tensor is registered itself, so that gradients reach the caller's."""
+        if name not in self.checked:
+            return super().__setattr__(name, value)
+        value = self.checked[name](value)
+        for table in (self._parameters, self._buffers, self.__dict__):
+            table.pop(name, None)
+        if not isinstance(value, Tensor):
+            super().__setattr__(name, value)
+        elif isinstance(value, nn.Parameter) or (value.requires_grad and value.is_leaf):
+            self._parameters[name] = value  # type: ignore[assignment]
+        else:
+            self.register_buffer(name, value)
+
+    @property
+    def rule(self) -> str | None:
+        """`"mean"` or `"median"` if the bandwidth follows the data, and None if not."""
+        bandwidth = getattr(self, "bandwidth", None)
+        return bandwidth if isinstance(bandwidth, str) else None
+
+    def _apply(self: Self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        return super()._apply(settings.sparing(fn, self.buffers()), recurse)
 
     def bind(self, operands: Operands, group: "dist.ProcessGroup | None" = None) -> tuple[Operands, Spec]:
         """The operands with this kernel's tensors, and its plain numbers.
@@ -46,53 +73,43 @@ class RadialKernel(Kernel):
     """
 
     family: ClassVar[Family]
-    bandwidth: float | Tensor | str
-    weights: tuple[float, ...] | Tensor
+    checked: ClassVar = {"bandwidth": settings.bandwidth, "scales": settings.scales, "weights": settings.weights}
+    bandwidth: Any
+    scales: Any
+    weights: Any
 
     def __init__(
         self, bandwidth: float | Tensor | str = "mean", scales: Numbers = (1,), weights: Numbers | None = None
     ):
         super().__init__()
-        self.scales = _numbers("scales", scales, zero=False)
-        checks.count("the length of scales", len(self.scales), checks.MAX_TERMS)
-        if max(self.scales) > min(self.scales) * checks.MAX_SCALE_RATIO:
-            raise ValueError("scales span more than the limit of a factor 2**64")
-        if isinstance(bandwidth, str) and bandwidth not in ("mean", "median"):
-            raise ValueError(f'bandwidth must be a number, a tensor, "mean" or "median", not {bandwidth!r}')
-        self._hold(
-            "bandwidth", bandwidth if isinstance(bandwidth, str | Tensor) else checks.number("bandwidth", bandwidth)
-        )
+        self.bandwidth, self.scales = bandwidth, scales
+        self.weights = (1.0,) * len(self.scales) if weights is None else weights
+        self._check_terms()
 
-        if not isinstance(weights, Tensor):
-            weights = (1.0,) * len(self.scales) if weights is None else _numbers("weights", weights, zero=True)
-            checks.number("the sum of weights", sum(weights))
-        shape = tuple(weights.shape) if isinstance(weights, Tensor) else (len(weights),)
-        if shape != (len(self.scales),):
+    def _check_terms(self) -> None:
+        if len(self.weights) != len(self.scales):
             raise ValueError(
-                f"weights must have one entry for each of the {len(self.scales)} scales, not the shape {shape}"
+                f"weights must have one entry for each of the {len(self.scales)} scales, not {len(self.weights)}"
             )
-        self._hold("weights", weights)
 
-    def _hold(self, name: str, value: Any) -> None:
-        """Register a tensor itself, not a copy, so that gradients reach the caller's tensor."""
-        if not isinstance(value, Tensor):
-            setattr(self, name, value)
-        elif isinstance(checks.tensor(name, value), nn.Parameter) or (value.requires_grad and value.is_leaf):
-            self._parameters[name] = value  # type: ignore[assignment]
-        else:
-            self.register_buffer(name, value)
+    def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *rest: Any) -> None:
+        """The state of a resolved kernel also opens in the kernel that it was resolved from."""
+        if self.rule and prefix + "bandwidth" in state:
+            self.bandwidth = state[prefix + "bandwidth"].detach().clone()
+        super()._load_from_state_dict(state, prefix, *rest)
 
     def _form(self) -> tuple[Family, tuple[float, ...]]:
         return self.family, ()
 
     def rule_value(self, operands: Operands, group: "dist.ProcessGroup | None" = None) -> Tensor:
         """The value of the bandwidth rule, in the sum dtype."""
-        return median_bandwidth(operands, group) if self.bandwidth == "median" else moments(operands).spread
+        return median_bandwidth(operands, group) if self.rule == "median" else moments(operands).spread
 
     def bind(self, operands: Operands, group: "dist.ProcessGroup | None" = None) -> tuple[Operands, Spec]:
+        self._check_terms()
         x, bandwidth, weights = operands.x, self.bandwidth, self.weights
         if isinstance(weights, Tensor):
-            mix = weights.to(x.device, sum_dtype(x.device), non_blocking=x.is_cuda)
+            mix = _beside(weights, x)
             invalid = (mix.detach().amin() < 0) | (mix.detach().amax() == 0)
             mix = mix * torch.ones_like(mix).masked_fill(invalid, torch.nan)
             operands, weights = operands._replace(mix=mix.expand(*x.shape[:-2], -1)), (1.0,) * len(self.scales)
@@ -108,10 +125,9 @@ class RadialKernel(Kernel):
         kernel: Any = Kernel.resolve(self, x, y)
         x, other = checks.samples(x, x if y is None else y)
         checks.pooled_rows(len(x) + (0 if y is None else len(other)))
-        if isinstance(kernel.bandwidth, str):
+        if kernel.rule:
             value = kernel.rule_value(Operands(x, None if y is None else other))
-            del kernel.bandwidth
-            kernel.register_buffer("bandwidth", value.to(compute_dtype(x.dtype)))
+            kernel.bandwidth = value.to(compute_dtype(x.dtype))
         return kernel
 
     def extra_repr(self) -> str:
@@ -133,6 +149,8 @@ class Laplace(RadialKernel):
 class Matern(RadialKernel):
     """The Matérn function of `sqrt(t)` with length scale 1, for `nu` of 1.5 or 2.5."""
 
+    checked: ClassVar = {**RadialKernel.checked, "nu": settings.nu}
+
     def __init__(
         self,
         bandwidth: float | Tensor | str = "mean",
@@ -141,8 +159,6 @@ class Matern(RadialKernel):
         nu: float = 1.5,
     ) -> None:
         super().__init__(bandwidth, scales, weights)
-        if nu not in (1.5, 2.5):
-            raise ValueError(f"nu must be 1.5 or 2.5, not {nu!r}: Laplace is nu=0.5, and Gaussian the limit")
         self.nu = nu
 
     def _form(self) -> tuple[Family, tuple[float, ...]]:
@@ -152,6 +168,8 @@ class Matern(RadialKernel):
 class RationalQuadratic(RadialKernel):
     """`f(t) = (1 + t) ** -alpha`. `alpha=0.5` and `alpha=1` are the two inverse multiquadrics."""
 
+    checked: ClassVar = {**RadialKernel.checked, "alpha": partial(checks.number, "alpha")}
+
     def __init__(
         self,
         bandwidth: float | Tensor | str = "mean",
@@ -160,7 +178,7 @@ class RationalQuadratic(RadialKernel):
         alpha: float = 1.0,
     ) -> None:
         super().__init__(bandwidth, scales, weights)
-        self.alpha = checks.number("alpha", alpha)
+        self.alpha = alpha
 
     def _form(self) -> tuple[Family, tuple[float, ...]]:
         return Family.RATIONAL_QUADRATIC, (self.alpha,)
@@ -176,11 +194,15 @@ class Energy(Kernel):
 class Polynomial(Kernel):
     """`k = (gamma * <x, y> + coef0) ** degree`, the kernel of KID. `gamma=None` is one over the count of features."""
 
+    checked: ClassVar = {
+        "degree": partial(checks.count, "degree", most=MAX_DEGREE),
+        "gamma": lambda gamma: None if gamma is None else checks.number("gamma", gamma),
+        "coef0": partial(checks.number, "coef0", zero=True),
+    }
+
     def __init__(self, degree: int = 3, gamma: float | None = None, coef0: float = 1.0) -> None:
         super().__init__()
-        self.degree = checks.count("degree", degree, MAX_DEGREE)
-        self.gamma = None if gamma is None else checks.number("gamma", gamma)
-        self.coef0 = checks.number("coef0", coef0, zero=True)
+        self.degree, self.gamma, self.coef0 = degree, gamma, coef0
 
     def bind(self, operands: Operands, group: "dist.ProcessGroup | None" = None) -> tuple[Operands, Spec]:
         parameters = (float(self.degree), self.gamma or 0.0, self.coef0)
@@ -200,18 +222,17 @@ def with_bandwidth(name: str, value: float | Tensor, operands: Operands, spec: S
     if value.numel() != 1 and value.shape != x.shape[:-2]:
         each = f" or one for each of the {len(x)} problems" if x.ndim == 3 else ""
         raise ValueError(f"{name} must hold one value{each}, not the shape {tuple(value.shape)}")
-    value = value.to(x.device, sum_dtype(x.device), non_blocking=x.is_cuda)
+    value = _beside(value, x)
     return operands._replace(bandwidth=value.reshape(()).expand(x.shape[:-2]) if value.numel() == 1 else value), spec
 
 
-def _numbers(name: str, values: Any, zero: bool) -> tuple[float, ...]:
-    if isinstance(values, Tensor):
-        if values.requires_grad:
-            raise ValueError(f"{name} cannot be learned: learn the bandwidth or the weights")
-        values = values.tolist()
-    if not isinstance(values, Iterable):
-        raise TypeError(f"{name} must be a sequence of numbers, not {type(values).__name__}: use ({values},)")
-    return tuple(checks.number(name, value, zero) for value in values)
+def _beside(values: Tensor, x: Tensor) -> Tensor:
+    """On x's device in the sum dtype. A few constants on the host are filled in, since no graph can capture a copy."""
+    dtype = sum_dtype(x.device)
+    on_host = values.is_cpu and not x.is_cpu and values.numel() <= checks.MAX_TERMS
+    if on_host and not (values.requires_grad or torch.compiler.is_compiling() or is_transformed()):
+        return torch.stack([x.new_full((), value, dtype=dtype) for value in values.flatten().tolist()]).view_as(values)
+    return values.to(x.device, dtype)
 
 
 _DEFAULT = Gaussian("mean", DEFAULT_SCALES)

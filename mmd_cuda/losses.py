@@ -1,6 +1,7 @@
 """The general MMD loss, as a function and as a module."""
 
 import copy
+from typing import Any
 
 import torch.distributed as dist
 from torch import Tensor, nn
@@ -87,6 +88,13 @@ class MMDLoss(nn.Module):
             batched=self.batched,
             group=self.group,
         )
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "MMDLoss":
+        """A copy shares the process group, which cannot be copied."""
+        twin = memo[id(self)] = type(self).__new__(type(self))
+        memo[id(self.group)] = self.group
+        twin.__dict__.update(copy.deepcopy(self.__dict__, memo))
+        return twin
 
     def extra_repr(self) -> str:
         return f"estimator={self.estimator!r}, batched={self.batched}"

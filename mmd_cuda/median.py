@@ -42,7 +42,8 @@ def _median(points: Tensor, live: Tensor | None, group: "dist.ProcessGroup | Non
     *batch, rows, d = points.shape
     points, live = points.reshape(-1, rows, d), None if live is None else live.reshape(-1, rows)
     spread = moments(Operands(points, None, live)).spread
-    unit = torch.exp2(torch.frexp(spread).exponent.to(spread.dtype))  # a power of two keeps D exact and in range
+    # A power of two keeps D exact. One well below the spread keeps it in range beside an outlier too.
+    unit = torch.exp2(torch.frexp(spread).exponent.to(spread.dtype) - 60)
     side = CPU_SIDE if points.is_cpu else ACCELERATOR_SIDE
     medians = []
     for part in strips(0, len(points), max(1, 2 * side**2 // rows**2)):
@@ -55,7 +56,8 @@ def _median(points: Tensor, live: Tensor | None, group: "dist.ProcessGroup | Non
 class _Pairs:
     def __init__(self, points: Tensor, live: Tensor | None, unit: Tensor, side: int) -> None:
         self.points, self.live, self.unit = points, live, unit
-        self.cuts = upper_triangle(strips(0, points.shape[1], side))
+        # All strips but the last are whole, so that nearly every tile divides into the lanes.
+        self.cuts = upper_triangle([slice(start, start + side) for start in range(0, points.shape[1], side)])
         count = unit.new_full((len(unit),), points.shape[1], dtype=torch.int64) if live is None else live.sum(1)
         self.rank = ((count * (count - 1) // 2 - 1) // 2).clamp_min(0)[:, None]
 

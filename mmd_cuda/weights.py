@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from . import checks
+from .autograd.modes import is_transformed
 from .problem import Operands, normalisers, sum_dtype
 
 LARGEST_PADDING = 1e15  # squares of more could overflow float32
@@ -28,7 +29,7 @@ def clear_padding(rows: Tensor, weights: Tensor | None) -> Tensor:
     if weights is None:
         return rows
     padding = (weights == 0)[..., None]
-    if weights.requires_grad:
+    if weights.requires_grad or is_transformed():
         padding = padding & ~(rows.detach().abs() < min(LARGEST_PADDING, torch.finfo(rows.dtype).max))
     return rows.masked_fill(padding, 0)
 

@@ -1,5 +1,6 @@
 """`ReferenceMMD`, `witness`, `lmmd` and `jmmd`."""
 
+import copy
 import math
 from contextlib import nullcontext
 from unittest import mock
@@ -52,8 +53,8 @@ def test_reference_mmd_follows_its_state_and_dtype():
     torch.nn.Sequential(loss).load_state_dict({"0.reference": second, "0.weights": weights})
     assert_near(loss(x), against(x, second, None, weights=weights), 1e-5)
     assert_near(loss(x.double()), against(x, second, None, weights=weights), 1e-11)
-    assert_near(loss.half()(x), against(x, second.half(), None, weights=weights.half()), 1e-5)
-    assert_near(loss.double()(x), against(x, second.half(), None, weights=weights.half()), 1e-11)
+    assert_near(loss.half()(x), against(x, second.half(), None, weights=weights), 1e-5)
+    assert_near(loss.double()(x), against(x, second.half(), None, weights=weights), 1e-11)
 
 
 def test_reference_mmd_refuses_a_learned_kernel():
@@ -141,3 +142,25 @@ def test_jmmd(route, tiles, estimator):
             lambda x, y: jmmd(layers(x), layers(y), kernels, estimator=estimator), exact, x, y, 5, 2 * route.d
         )
         assert jmmd(layers(x * 0), layers(y * 0), estimator=estimator) == 0
+
+
+def test_reference_mmd_follows_every_change():
+    x, y = torch.randn(9, 3), torch.randn(12, 3)
+    loss = ReferenceMMD(y, Gaussian(2.0))
+    loss.kernel.bandwidth = 20.0
+    assert_near(loss(x), against(x, y, Gaussian(20.0)), 1e-5)
+    assert_near(torch.func.functional_call(loss, {"reference": y + 1}, (x,)), against(x, y + 1, Gaussian(20.0)), 1e-5)
+    loss.reference.mul_(3)
+    assert_near(loss(x), against(x, y * 3, Gaussian(20.0)), 1e-5)
+    loss.reference.mul_(1)  # as the broadcast of DistributedDataParallel
+    with mock.patch.object(primitives, "_run", wraps=primitives._run) as run:
+        loss(x)
+    assert run.call_count == 1
+    torch.func.grad(loss)(x.double())
+    assert copy.deepcopy(loss)(x) == loss(x)
+
+
+def test_half_spares_bandwidths_and_weights():
+    x, y, weights = torch.randn(9, 3) * 1e3, torch.randn(12, 3) * 1e3, torch.rand(12) * 1e-9
+    loss = ReferenceMMD(y, Gaussian(torch.tensor(1e6)), weights=weights).half()
+    assert_near(loss(x), against(x, y.half(), Gaussian(1e6), weights=weights), 1e-5)

@@ -153,3 +153,18 @@ def test_batched_cotangents():
         for f in (get_MMD, reference.get_MMD)
     )
     assert_near(ours, exact, 1e-11)
+
+
+def test_forward_mode_and_tiles_under_inference_mode():
+    x, y = torch.randn(2, 6, 3, dtype=torch.float64)
+    for mode in (MODES["jvp"], MODES["hessian"], MODES["grad"]):
+        expected = mode(truth.mmd2, x, y)
+        with torch.inference_mode(), mock.patch.object(joint, "CPU_SIDE", 4):
+            for function in (mmd2, lambda x, y: mmd_cuda.jmmd([x], [y])):
+                assert_near(mode(function, x, y), expected, 1e-10)
+
+
+def test_the_derivative_in_a_weight_of_zero_in_forward_mode():
+    x, y, weights = *torch.randn(2, 6, 3, dtype=torch.float64), torch.arange(6.0).double()
+    ours, exact = (func.jacfwd(lambda w, f=f: f(x, y, Gaussian(2.0), x_weights=w))(weights) for f in (mmd2, truth.mmd2))
+    assert_near(ours, exact, 1e-10)

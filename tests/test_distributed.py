@@ -13,7 +13,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from mmd_cuda import Energy, Gaussian, Laplace, Matern, MMDLoss, Polynomial, RationalQuadratic, median, mmd2
-from mmd_cuda.backends import primitives
+from mmd_cuda.backends import choice, primitives
 from mmd_cuda.problem import Operands
 
 from . import truth
@@ -68,6 +68,15 @@ def check_refusals(mine, rank, world, group):
     for changed in (lambda: (x[:, :2], y[:, :2]), lambda: (x, y, Gaussian("median"))) if world > 1 else ():
         with pytest.raises(ValueError, match="ranks differ"):
             mmd2(*(changed() if last else (x, y, Gaussian())), group=group)
+    with (
+        pytest.raises((RuntimeError, ValueError), match="cannot serve" if last else "rank"),
+        choice.backend("triton" if last else None),
+    ):
+        mmd2(x, y, group=group)
+    if world > 1:
+        with pytest.raises(ValueError, match="differ in the kernel's bandwidth"):
+            mmd2(x, y, Gaussian(torch.tensor(1.0 + rank)), group=group)
+    assert copy.deepcopy(MMDLoss(group=group)).group is group
     rows = x.clone().requires_grad_()
     with pytest.raises(RuntimeError, match="first derivatives only"):
         torch.autograd.grad(mmd2(rows, y, group=group), rows, create_graph=True)

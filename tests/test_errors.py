@@ -53,6 +53,8 @@ BAD_CALLS = [
     (lambda: m.Gaussian(scales=2), TypeError, r"use \(2,\)"),
     (lambda: m.Gaussian(weights=(1, 2)), ValueError, "weights must have one entry"),
     (lambda: m.Gaussian(weights=(-1,)), ValueError, "weights"),
+    (lambda: setattr(m.Gaussian(), "bandwidth", "Median"), ValueError, "bandwidth must be a number"),
+    (lambda: setattr(m.Matern(), "nu", 3), ValueError, "nu must be 1.5"),
     (lambda: m.Matern(nu=0.5), ValueError, "nu must be"),
     (lambda: m.RationalQuadratic(alpha=0), ValueError, "alpha"),
     (lambda: m.Polynomial(0), ValueError, "degree"),

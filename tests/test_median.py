@@ -73,3 +73,18 @@ def test_resolve_returns_a_frozen_copy():
     assert_near(mmd2(x, 2 * y, frozen), truth.mmd2(x.double(), 2 * y.double(), frozen), 1e-5)
     assert Gaussian(3.0).resolve(x).bandwidth == 3.0
     assert isinstance(Energy().resolve(x), Energy)
+
+
+@routes
+def test_the_median_beside_an_outlier(route):
+    x = route.samples(40, 1)[0]
+    x[7] = 1e24
+    assert_near(Gaussian("median").resolve(x).bandwidth, truth.rule("median", x.double()), 1e-6)
+
+
+def test_a_resolved_state_opens_in_the_kernel_with_the_rule():
+    frozen, kernel = Gaussian("median").resolve(torch.randn(9, 3)), Gaussian("median")
+    kernel.load_state_dict(frozen.state_dict())
+    assert kernel.bandwidth == frozen.bandwidth
+    kernel.bandwidth = 3
+    assert (kernel.bandwidth, kernel.state_dict()) == (3.0, {})

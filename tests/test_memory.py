@@ -22,6 +22,10 @@ def penalty(x, y):
     return gradient.square().sum()
 
 
+def many_classes(x, y):
+    return mmd_cuda.lmmd(x, y, torch.arange(len(x), device=x.device), torch.eye(len(y), 21_000, device=x.device))
+
+
 # A dense float32 matrix of the pooled rows, or the graph of the dense formula, would exceed the allowance.
 CALLS = {
     "get_MMD": (20_000, 64, get_MMD),
@@ -30,6 +34,8 @@ CALLS = {
     "median": (6_000, 4, lambda x, y: mmd2(x, y, Gaussian("median"))),
     "jmmd": (4_000, 4, lambda x, y: mmd_cuda.jmmd([x, x], [y, y])),
     "witness": (12_000, 2, lambda x, y: mmd_cuda.witness(x, y, x.detach(), Gaussian()).sum()),
+    "penalty on wide rows": (2, 1 << 20, penalty),
+    "lmmd of many classes": (700, 2, many_classes),
     "linear": (1_000_000, 2, lambda x, y: mmd2(x, y, estimator="linear")),
 }
 

@@ -151,6 +151,7 @@ def everything(x, y):
     weights, labels = x[:, 0].abs(), x[:, 0].long()
     return [
         get_MMD(x, y, fix_sigma=x[0, 0]),
+        mmd2(x, y, Gaussian(torch.ones((), device="cpu"), (1, 2), torch.ones(2, device="cpu"))),
         guassian_kernel(x, y).sum(),
         mmd2(x, y, Laplace("median"), x_weights=weights, estimator="unbiased"),
         mmd2(x, x * 2, estimator="linear"),

@@ -17,6 +17,7 @@ def step(x, y):
     weights, labels = x[:, 0].abs(), x[:, 0].long().clamp(0, 1)
     learned = mmd2(x, y, Gaussian(y[0, 0].abs() + 9, (1, 2), y[1, :2].abs()), x_weights=weights, estimator="unbiased")
     others = mmd_cuda.lmmd(x, y, labels, y.abs()) + mmd_cuda.jmmd([x], [y]) + mmd_cuda.witness(x, y, x).sum()
+    others = others + get_MMD(x, y, fix_sigma=torch.tensor(9.0))
     return get_MMD(x, y) + mmd2(x, y, Gaussian("median")) + learned + others + mmd_cuda.guassian_kernel(x, y).mean()
 
 

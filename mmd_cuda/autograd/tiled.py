@@ -82,7 +82,7 @@ def _gradients(outputs: Tensors, inputs: Tensors, cotangents: Tensors, graph: bo
     live = [(output, weight) for output, weight in zip(outputs, cotangents, strict=True) if output.requires_grad]
     if not live:
         return [torch.zeros_like(tensor) for tensor in inputs]
-    outputs, cotangents = [output for output, _ in live], [weight.to(output.dtype) for output, weight in live]
+    outputs, cotangents = [output for output, _ in live], savable(weight.to(output.dtype) for output, weight in live)
     return torch.autograd.grad(outputs, inputs, cotangents, create_graph=graph, materialize_grads=True)
 
 
@@ -90,7 +90,7 @@ def _trace(
     function: Callable[..., Tensors], inputs: Tensors, active: list[int], nested: bool
 ) -> tuple[Tensors, Tensors]:
     """Run a tile with a graph; returns its outputs and its active inputs. A nested call keeps the outer graph."""
-    inputs = [tensor if tensor is None or nested else tensor.detach() for tensor in inputs]
+    inputs = [tensor if tensor is None or nested else tensor.detach() for tensor in savable(inputs)]
     for at in active:
         if not inputs[at].requires_grad:
             inputs[at] = inputs[at].detach().requires_grad_()
@@ -99,14 +99,14 @@ def _trace(
 
 def _pull(function: Callable[..., Tensors], count: int, active: list[int], *tensors: Tensor) -> Tensors:
     nested = torch.is_grad_enabled()
-    with torch.enable_grad():
+    with torch.inference_mode(False), torch.enable_grad():
         return _gradients(*_trace(function, tensors[:count], active, nested), tensors[count:], nested)
 
 
 def _push(function: Callable[..., Tensors], count: int, active: list[int], *tensors: Tensor) -> Tensors:
     """The pullback is linear in its cotangent, so pulling the tangents back through it pushes them forward."""
     nested = torch.is_grad_enabled()
-    with torch.enable_grad():
+    with torch.inference_mode(False), torch.enable_grad():
         outputs, inputs = _trace(function, tensors[:count], active, nested)
         probes = [torch.zeros_like(output, requires_grad=True) for output in outputs]
         return _gradients(_gradients(outputs, inputs, probes, True), probes, tensors[count:], nested)
@@ -137,7 +137,7 @@ class _Apply(torch.autograd.Function):
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Tensor | None) -> tuple[Tensor, ...]:
-        moving = [tangent is not None for tangent in tangents[2:]]
+        moving = [tangent is not None and tangent.is_floating_point() for tangent in tangents[2:]]
         return _Apply.apply(ctx.total.pushforward(moving), ctx.backend, *ctx.saved_tensors, *tangents[2:])
 
     @staticmethod

@@ -1,9 +1,10 @@
 """A batch of pooled samples made ready for tiles: centred, in units of the widest term, with the kernel's terms."""
 
 import math
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -16,6 +17,7 @@ CLOSE = 1 / 16
 GAUSSIAN_REACH = 30.0  # widths beyond which a Gaussian is too flat for the error of D to matter
 BLUR = 2.0**-15  # times |a|^2: more than rounding can add to D
 FARTHEST = 1e30  # distances are capped here, so that 0 * distance stays 0
+REPEATS = 2.0**-12  # the share of pairs of equal rows from which their rounding adds up
 FEW_ROWS = 32  # so few pairs do not average out the rounding of float32 products
 
 Scalar = Any  # one for each problem: a (batch, 1, 1) tensor, or a float for a single problem on the CPU
@@ -63,6 +65,9 @@ class Cloud:
         self.widest = bandwidth * max(profile.scales) + profile.epsilon
         self.unit = self.widest**-0.5
         self.height = bandwidth**0.5 if profile.family == Family.ENERGY else bandwidth * 0 + 1
+        if self.branches and self.dtype == torch.float32 and _has_repeats(centred, norms, self.weights):
+            self.dtype = torch.float64
+        self.rounding = torch.finfo(self.dtype).eps / torch.finfo(compute_dtype(task.dtype)).eps  # below 1 if widened
         self.centred = centred.mul_(self.unit).to(self.dtype)
         self.norms = (norms.unsqueeze(-1) / self.widest).to(self.dtype)
         if self.weights is not None and not task.row_sums:  # padding rows often coincide: keep them from looking close
@@ -98,9 +103,10 @@ class Cloud:
     def too_close(self) -> Tensor | None:
         """For each row, the `t` below which products are not trusted; None if no pair can be that close."""
         slack = min(self.profile.scales) / max(self.profile.scales) / max(self.steepness, 1)
-        if not self.branches or (slack and CLOSE * self.largest_norm <= slack):
+        close = CLOSE * min(1, 256 * self.rounding)
+        if not self.branches or (slack and close * self.largest_norm <= slack):
             return None
-        limit = CLOSE * self.norms - slack + torch.finfo(self.dtype).tiny
+        limit = close * self.norms - slack + torch.finfo(self.dtype).tiny
         if self.profile.family == Family.GAUSSIAN:
             limit = limit.minimum(GAUSSIAN_REACH + BLUR * self.norms)
         return limit
@@ -145,6 +151,24 @@ class Cloud:
         if underflows:
             power.clamp_min_(math.exp(floor))
         return value.addcmul_(power, power), None if fall is None else fall.addcmul_(power, power, value=16)
+
+
+def _has_repeats(centred: Tensor, norms: Tensor, weights: Tensor | None) -> bool:
+    """Whether many rows are all but equal, as in discrete data. Sums of equal terms round all one way, so need float64.
+
+    Rows are compared by one projection, in steps of 2^-16 of the typical norm. A false alarm only costs time.
+    """
+    problems, rows, d = centred.shape
+    keys = (centred @ _direction(d)).mul_(norms.mean(1, keepdim=True).rsqrt_()).mul_(2**16).round_()
+    if problems > 1:
+        keys += torch.arange(problems, device="cpu")[:, None] * 2.0**40
+    counts = np.unique((keys if weights is None else keys[weights != 0]).numpy(), return_counts=True)[1]
+    return bool(counts @ (counts - 1) > problems * max(rows * rows * REPEATS, rows))
+
+
+@lru_cache(maxsize=16)
+def _direction(features: int) -> Tensor:
+    return torch.arange(1, features + 1, dtype=torch.float64, device="cpu").square().sin() * 2**0.5
 
 
 def _accumulate(total: Tensor | None, term: Tensor, factor: float | Tensor) -> Tensor:
