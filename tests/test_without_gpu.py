@@ -23,7 +23,8 @@ def run(module, *arguments, **variables):
 
 
 def compile_for(capability, *options):
-    rows = [json.loads(line) for line in run("tests.no_gpu.compile_triton", capability, *options).splitlines()]
+    output = run("tests.no_gpu.compile_triton", capability, *options, PYTHONWARNINGS="error::UserWarning")
+    rows = [json.loads(line) for line in output.splitlines()]
     assert {row["kernel"] for row in rows} == {"streamed", "make_falls", "contract"}
     for row in rows:
         assert row["shared"] <= SHARED_KIB[capability] * 1024, row

@@ -127,6 +127,5 @@ def launch(shape: Shape, spans: int, scratch: Tensor, stride: int, problems: int
         tile.rows,
         tile.columns,
         shape.operand_width,
-        num_warps=tile.warps,
-        num_stages=tile.stages,
+        **tile.options,
     )

@@ -13,6 +13,11 @@ class Tile(NamedTuple):
     warps: int
     stages: int
 
+    @property
+    def options(self) -> dict[str, int]:
+        """For a launch. Triton's releases differ in whether they fuse multiplications and additions by default."""
+        return {"num_warps": self.warps, "num_stages": self.stages, "enable_fp_fusion": True}
+
 
 # (kernel, split, the widest operands that it serves or 0 for any) -> tile
 Table = dict[tuple[str, bool, int], Tile]

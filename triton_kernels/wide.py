@@ -112,11 +112,11 @@ def make_falls(
     boosted = array(problem, header.BOOSTED, tl.float32)
     row_weights, column_weights = tl.load(boosted + rows)[:, None], tl.load(boosted + columns)[None, :]
     tl.store(row_sums, tl.sum(values * column_weights, 1) + row_marks)
-    tl.store(column_sums, tl.sum(values * row_weights, 0) + column_marks, gap != 0)
+    tl.store(column_sums, tl.sum(values * row_weights, 0) + column_marks, columns != rows)
     if GRADIENT:
         falls = falls * column_weights * (row_weights / BOOST)
         tl.store(row_sums + length, tl.sum(falls, 1))
-        tl.store(column_sums + length, tl.sum(falls, 0), gap != 0)
+        tl.store(column_sums + length, tl.sum(falls, 0), columns != rows)
         corner, place = (row_slot * length + column_slot) * TILE, within[:, None] * length + within[None, :]
         term_high, term_low = split(falls)
         tl.store(falls_high + corner + place, term_high)
@@ -249,9 +249,7 @@ def launch(shape: Shape, spans: int, scratch: Tensor, stride: int, problems: int
             return
         for column_panel in range(row_panel, panels):
             sizes = (scratch, stride, row_panel, column_panel, panels, capacity, gradient)
-            make_falls[(capacity, capacity, problems)](
-                *sizes, *shape.kernel, shape.split, first.step, num_warps=first.warps, num_stages=first.stages
-            )
+            make_falls[(capacity, capacity, problems)](*sizes, *shape.kernel, shape.split, first.step, **first.options)
             contract[(chunks, capacity * (1 + (row_panel != column_panel)), problems)](
-                *sizes, shape.split, second.columns, second.step, num_warps=second.warps, num_stages=second.stages
+                *sizes, shape.split, second.columns, second.step, **second.options
             )
