@@ -24,9 +24,7 @@ LINEAR_ENTRIES = 1 << 20  # rows times features and terms in one tile of the lin
 class Weighting(NamedTuple):
     """`P = left @ right.T`, made a tile at a time, since whole factors may be larger than the samples."""
 
-    factors: Callable[
-        ..., tuple[Tensor, Tensor]
-    ]  # from pooled row indices and the tables to those rows of left and right
+    factors: Callable[..., tuple[Tensor, Tensor]]  # from row indices and the tables to those rows of left and right
     tables: tuple[Tensor, ...]
     rank: int
 
@@ -80,7 +78,9 @@ def quadratic_form(layers: Sequence[Layer], weighting: Weighting, skip_diagonal:
                 reads += [(k, (batch,)) for k in range(1 + count, len(inputs))]
                 yield Tile(partial(term, rows == columns), reads, [(0, (batch,))])
 
-    return TiledSum(tiles, _scalar)(index[None], *_flatten(bound), *[table[None] for table in weighting.tables])[0][0]
+    return TiledSum(tiles, _scalar).eagerly(
+        [index[None], *_flatten(bound), *[table[None] for table in weighting.tables]]
+    )[0]
 
 
 def linear_estimate(layers: Sequence[Layer]) -> Tensor:
@@ -116,7 +116,7 @@ def linear_estimate(layers: Sequence[Layer]) -> Tensor:
         parts = [inputs[k : k + 4] for k in range(0, len(inputs), 4)]
         (loss,) = term(*[t for x, y, *rest in parts for t in (x, y, x.roll(-1, 1), y.roll(-1, 1), *rest)])
     else:
-        (loss,) = TiledSum(tiles, _scalar)(*inputs)
+        loss = TiledSum(tiles, _scalar).eagerly(inputs)
     return loss.reshape(layers[0][0].shape[:-2])
 
 

@@ -12,7 +12,7 @@ from mmd_cuda import Energy, Gaussian, Laplace, Polynomial, ReferenceMMD, evalua
 from mmd_cuda.backends import primitives
 
 from . import truth
-from .routes import each_backend, only
+from .routes import ROUTES, each_backend, only
 from .truth import assert_contract, assert_near, value_and_gradient
 
 tiling = pytest.mark.parametrize(
@@ -82,6 +82,23 @@ def test_witness(route, kernel, stored):
     x, y = route.samples(60, 45)
     with mock.patch.object(evaluation, "STORED_PAIRS", stored):
         check_witness(x, y + 0.5, torch.cat([x[:5], 2 * y[:20]]), kernel)
+
+
+@pytest.mark.parametrize(
+    ("route", "kernel"), [*[(name, None) for name in ROUTES], ("cpu", Polynomial())], indirect=["route"]
+)
+def test_the_slope_of_the_witness_takes_one_sweep_a_side(route, kernel):
+    x, y = route.samples(60, 45)
+    at, cotangent = (2 * y[:20]).requires_grad_(), torch.randn(20, device=x.device)
+    with (
+        mock.patch.object(evaluation, "STORED_PAIRS", 0),
+        mock.patch.object(primitives, "_run", wraps=primitives._run) as run,
+    ):
+        (slopes,) = torch.autograd.grad(witness(x, y + 0.5, at, kernel), at, cotangent)
+    assert run.call_count == 2
+    pooled = torch.cat([x, y + 0.5]).double()
+    near_x, near_y = (part.mean(1) for part in truth.matrix(at.double(), pooled, kernel, pooled).split((60, 45), 1))
+    assert_near(slopes, torch.autograd.grad(near_x - near_y, at, cotangent.double())[0].double())
 
 
 def test_witness_of_a_polynomial():

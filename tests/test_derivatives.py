@@ -29,6 +29,7 @@ FUNCTIONS = {
     ),
     "kernel_matrix": lambda x, y, b, w: mmd_cuda.kernel_matrix(x, y, RationalQuadratic(b, (1, 2), w[:2], alpha=2.0)),
     "witness": lambda x, y, b, w: mmd_cuda.witness(x, y, w.view(2, 2), Gaussian(b)),
+    "witness at": lambda x, y, b, w: mmd_cuda.witness(torch.eye(2).double(), torch.ones(3, 2).double(), x),
     "reference": lambda x, y, b, w: mmd_cuda.ReferenceMMD(torch.eye(2).double(), Gaussian(2.0))(x),
     "lmmd": lambda x, y, b, w: mmd_cuda.lmmd(x, y, LABELS, PROBS, Gaussian(b)),
     "jmmd": lambda x, y, b, w: mmd_cuda.jmmd([x, x.sin()], [y, y.sin()], [Gaussian(b), Laplace(2.0, (1,), w[:1])]),

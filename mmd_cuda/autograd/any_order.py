@@ -97,10 +97,11 @@ def row_means(operands: Operands, spec: Spec) -> Tensor:
         for cut in _cuts(inputs, spec, 0, 1, False):
             yield Tile(term, _kernel_reads(0, 1, *cut), [(0, cut[:2])])
 
-    def fused(inputs: Tensors) -> Tensors:
-        sums = primitives.sweep(Operands(*inputs), across._replace(share=(n, 0)), row_sums=True).row_sums
+    def fused(needs: Sequence[bool], inputs: Tensors) -> Tensors:
+        """The means and, if x needs it, each one's gradient in its own row."""
+        _, rows, sums, _ = primitives.sweep(Operands(*inputs), across._replace(share=(n, 0)), (needs[0], False), True)
         assert sums is not None
-        return [sums[..., 1] / m]
+        return [sums[..., 1] / m, *([] if rows is None else [rows.mul_(n / 2)])]
 
     def fused_pullback(needs: Sequence[bool], inputs: Tensors) -> Tensors:
         """The cotangent becomes the row weights of a sweep of the two mirror blocks."""
@@ -109,8 +110,12 @@ def row_means(operands: Operands, spec: Spec) -> Tensor:
         weighted = Operands(*inputs[:-1])._replace(x_weights=weights, normalisers=(largest / (2 * m)).expand(-1, 3))
         return _needed(sweep_derivatives(weighted, across, needs)[1], needs, inputs[0])
 
-    total = TiledSum(tiles, lambda inputs: [inputs[5].new_zeros(len(inputs[0]), n)], fused, fused_pullback)
-    return total(*settled(operands, spec))[0].reshape(operands.x.shape[:-1])
+    total = TiledSum(
+        tiles, lambda inputs: [inputs[5].new_zeros(len(inputs[0]), n)], partial(fused, [False]), fused_pullback
+    )
+    inputs = settled(operands, spec)
+    only_x = not any(tensor is not None and tensor.requires_grad for tensor in inputs[1:])
+    return (total.eagerly(inputs, fused) if only_x else total(*inputs)[0]).reshape(operands.x.shape[:-1])
 
 
 def matrix(operands: Operands, spec: Spec) -> Tensor:

@@ -80,11 +80,11 @@ def _kernel_derivatives(
     bandwidth = settle_bandwidth(operands, spec, moments(operands).spread)
     settled = operands._replace(bandwidth=bandwidth)
     if needs[5] and given is not None:
-        widths = term_widths(bandwidth, spec)
-        shares = torch.stack(
-            [bandwidth * scale / width for scale, width in zip(profile.scales, widths, strict=True)], -1
-        )
-        variant = settled._replace(mix=shares if operands.mix is None else shares * operands.mix)
+        variant = settled
+        if profile.epsilon:  # only a share of each width moves with the bandwidth
+            widths = zip(profile.scales, term_widths(bandwidth, spec), strict=True)
+            shares = torch.stack([bandwidth * scale / width for scale, width in widths], -1)
+            variant = settled._replace(mix=shares if operands.mix is None else shares * operands.mix)
         on_bandwidth = total(variant, spec._replace(profile=profile._replace(moment=True))) / bandwidth * (given != 0)
     if needs[6]:
         terms = zip(profile.scales, profile.amplitudes, strict=True)
@@ -98,7 +98,7 @@ def scale(derivatives: Derivatives, cotangent: Tensor) -> Derivatives:
     if not cotangent.ndim:
         return [None if part is None else part * cotangent for part in derivatives]
     return [
-        None if part is None else part * cotangent.reshape(-1, *[1] * (part.ndim - 1)).to(part.dtype)
+        None if part is None else part * cotangent[(..., *[None] * (part.ndim - cotangent.ndim))].to(part.dtype)
         for part in derivatives
     ]
 

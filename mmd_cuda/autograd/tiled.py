@@ -13,10 +13,12 @@ import torch
 from torch import Tensor
 
 from ..backends.choice import backend, forced
-from .modes import savable, uncompiled
+from .first_order import scale
+from .modes import is_traced, is_transformed, savable, uncompiled
 
 Tensors = Sequence[Any]  # of tensors, with None for absent inputs
 Part = tuple[int, tuple[slice, ...]]  # which tensor, and which slice of it
+Maker = Callable[[Sequence[bool], Tensors], Tensors]  # from the needs and the inputs
 
 
 class Tile(NamedTuple):
@@ -30,11 +32,22 @@ class TiledSum:
     tiles: Callable[[Tensors], Iterable[Tile]]
     zeros: Callable[[Tensors], list[Tensor]]  # the outputs, before any tile has added to them
     fused: Callable[[Tensors], Tensors] | None = None  # a faster way to the same outputs
-    fused_pullback: Callable[[Sequence[bool], Tensors], Tensors] | None = None  # takes inputs, then cotangents
+    fused_pullback: Maker | None = None  # takes inputs, then cotangents
 
     @uncompiled
     def __call__(self, *inputs: Tensor | None) -> tuple[Tensor, ...]:
         return _Apply.apply(self, forced.get(), *savable(inputs))
+
+    @uncompiled
+    def eagerly(self, inputs: Tensors, make: Maker | None = None) -> Tensor:
+        """The only output. Where PyTorch's mode allows, `make` gives it and the gradients of its sum in one pass.
+
+        Each entry of the output must depend on its own leading slice of the inputs that need a gradient.
+        """
+        needed = torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in inputs)
+        if not needed or is_transformed() or is_traced(inputs[0]):
+            return self(*inputs)[0]
+        return _Eager.apply(self, make or self.with_gradients, *savable(inputs))
 
     @uncompiled
     def evaluate(self, inputs: Tensors) -> Tensors:
@@ -63,6 +76,19 @@ class TiledSum:
 
         fused = self.fused_pullback and partial(self.fused_pullback, needs)
         return TiledSum(tiles, lambda inputs: [inputs[k].new_zeros(inputs[k].shape) for k in wanted], fused)
+
+    def with_gradients(self, needs: Sequence[bool], inputs: Tensors) -> Tensors:
+        """The only output, and then the gradients of its sum, from one pass over the tiles."""
+        wanted = [k for k, need in enumerate(needs) if need]
+
+        def tiles(inputs: Tensors) -> Iterator[Tile]:
+            for function, reads, writes in self.tiles(inputs):
+                active = [at for at, (k, _) in enumerate(reads) if needs[k]]
+                gradients = [(1 + wanted.index(reads[at][0]), reads[at][1]) for at in active]
+                yield Tile(partial(_value_and_pull, function, active), reads, writes + gradients)
+
+        zeros = [*self.zeros(inputs), *[torch.zeros_like(inputs[k]) for k in wanted]]
+        return TiledSum(tiles, lambda _: zeros).evaluate(inputs)
 
     def pushforward(self, moving: Sequence[bool]) -> "TiledSum":
         """From the inputs and then their tangents to the outputs' tangents."""
@@ -103,6 +129,12 @@ def _pull(function: Callable[..., Tensors], count: int, active: list[int], *tens
         return _gradients(*_trace(function, tensors[:count], active, nested), tensors[count:], nested)
 
 
+def _value_and_pull(function: Callable[..., Tensors], active: list[int], *tensors: Tensor) -> Tensors:
+    with torch.enable_grad():
+        (output,), inputs = _trace(function, tensors, active, False)
+        return output.detach(), *_gradients([output], inputs, [torch.ones_like(output)], False)
+
+
 def _push(function: Callable[..., Tensors], count: int, active: list[int], *tensors: Tensor) -> Tensors:
     """The pullback is linear in its cotangent, so pulling the tangents back through it pushes them forward."""
     nested = torch.is_grad_enabled()
@@ -115,6 +147,31 @@ def _push(function: Callable[..., Tensors], count: int, active: list[int], *tens
 def leading(tensor: Tensor, axis: int | None, info: Any) -> Tensor:
     """For a `vmap` rule: the tensor with the mapped axis first, expanded if it has none."""
     return tensor.expand(info.batch_size, *tensor.shape) if axis is None else tensor.movedim(axis, 0)
+
+
+class _Eager(torch.autograd.Function):
+    """Makes the gradients in the forward pass; backward scales them."""
+
+    @staticmethod
+    def forward(ctx: Any, total: TiledSum, make: Maker, *inputs: Tensor | None) -> Tensor:
+        output, *gradients = make(ctx.needs_input_grad[2:], inputs)
+        ctx.total, ctx.backend = total, forced.get()
+        ctx.save_for_backward(*inputs, *gradients)
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, *cotangents: Tensor) -> tuple[Tensor | None, ...]:
+        needs, saved = ctx.needs_input_grad[2:], ctx.saved_tensors
+        if torch.is_grad_enabled():
+            return _pulled_back(ctx, saved[: len(needs)], cotangents)
+        gradients = iter(scale(saved[len(needs) :], cotangents[0]))
+        return None, None, *[next(gradients) if need else None for need in needs]
+
+
+def _pulled_back(ctx: Any, inputs: Tensors, cotangents: Tensors) -> tuple[Tensor | None, ...]:
+    needs = ctx.needs_input_grad[2:]
+    gradients = iter(_Apply.apply(ctx.total.pullback(needs), ctx.backend, *inputs, *cotangents))
+    return None, None, *[next(gradients) if need else None for need in needs]
 
 
 class _Apply(torch.autograd.Function):
@@ -131,9 +188,7 @@ class _Apply(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Tensor) -> tuple[Tensor | None, ...]:
-        needs = ctx.needs_input_grad[2:]
-        gradients = iter(_Apply.apply(ctx.total.pullback(needs), ctx.backend, *ctx.saved_tensors, *cotangents))
-        return None, None, *[next(gradients) if need else None for need in needs]
+        return _pulled_back(ctx, ctx.saved_tensors, cotangents)
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Tensor | None) -> tuple[Tensor, ...]:
