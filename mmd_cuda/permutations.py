@@ -8,6 +8,7 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from .backends import primitives
+from .backends.blocked.products import add_product
 from .kernels import Kernel
 from .moments import moments, settle_bandwidth
 from .problem import Operands, Spec, normalisers, product_dtype, strips, sum_dtype
@@ -92,7 +93,8 @@ def _statistics(
             else:
                 row_sums[columns] += tile.sum(0)
             row_sums[rows] += tile.sum(1)
-            products.addmm_(own if diagonal else marks[:, columns].to(dtype).sub_(share), tile.T, alpha=2 - diagonal)
+            other = own if diagonal else marks[:, columns].to(dtype).sub_(share)
+            add_product(products[None], other[None], tile.T[None], 2 - diagonal)
             advance()
         quadratic += products.mul_(own).sum(1, dtype=wide)
         linear += marks[:, rows].to(wide) @ row_sums[rows]

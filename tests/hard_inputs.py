@@ -34,5 +34,6 @@ HARD_INPUTS = {
     "nearly the same": lambda x, y: (x, x + 1e-3 * torch.randn_like(x), {}),
     "nearly the same, narrow": lambda x, y: (x, x + 0.1 * torch.randn_like(x), {"fix_sigma": 0.5}),
     "narrow bandwidth": lambda x, y: (x, y, {"fix_sigma": 1.0}),
+    "every pair out of reach": lambda x, y: (x * 1e12, y * 1e12, {"fix_sigma": 1.0}),
     "wide bandwidth": lambda x, y: (x, y, {"fix_sigma": 1e6}),
 }

@@ -85,6 +85,15 @@ def test_hard_inputs_over_several_strips(route, case):
     check_get_mmd(x, y, **options)
 
 
+@only("cpu")
+@pytest.mark.parametrize(("n", "m", "d"), [(300, 290, 16), (270, 260, 100), (20, 30, 4096)])
+@pytest.mark.parametrize("case", ["offset 1e3", "clusters 10 apart", "nearly the same"])
+def test_products_large_enough_for_onednn(route, case, n, m, d):
+    x, y, options = HARD_INPUTS[case](*route.samples(n, m, d))
+    with mock.patch("mmd_cuda.backends.blocked.products.ONEDNN_WORK", 1 << 20), torch.autocast("cpu"):
+        check_get_mmd(x, y, **options)
+
+
 @pytest.mark.parametrize("scale", [1e-25, 1e25])
 def test_mmd2_does_not_depend_on_units(route, scale):
     check_mmd2(*[rows * scale for rows in route.samples(20, 30)])

@@ -184,6 +184,15 @@ def test_learned_bandwidth_and_mixture(route, kind):
         assert_near(ours.grad, expected.grad)
 
 
+@pytest.mark.parametrize("kind", [Gaussian, Laplace, Matern])
+@pytest.mark.parametrize("scale", [1e6, 1e13])
+def test_pairs_out_of_reach_give_the_bandwidth_no_gradient(route, kind, scale):
+    x, y = route.samples(40, 30)
+    bandwidth = torch.ones((), device=x.device, requires_grad=True)
+    mmd2(x * scale, y * scale, kind(bandwidth, truth.LADDER)).backward()
+    assert abs(bandwidth.grad) < 1e-12
+
+
 def test_a_kernel_registers_the_callers_own_tensors():
     leaf, source = torch.tensor(3.0, requires_grad=True), torch.tensor([0.1], requires_grad=True)
     kernel = Gaussian(leaf, weights=source.exp())

@@ -11,6 +11,10 @@ from .tiles import DifferenceTile, GramTile, open_tile, tile_side
 
 _ROUTINES = {Kind.SWEEP: sweep, Kind.MATRIX: matrix, Kind.PULLBACK: pullback}
 
+# glibc returns free memory above twice the largest block that it has ever freed. Unless it has seen a large one, as
+# here, every tile faults its pages in anew, which can double the time.
+bytes(30 << 20)
+
 
 @torch.inference_mode()  # spares each of the many small calls the bookkeeping of autograd
 def run(task: Task, operands: Operands, buffers: Buffers) -> None:

@@ -17,7 +17,9 @@ CLOSE = 1 / 16
 GAUSSIAN_REACH = 30.0  # widths beyond which a Gaussian is too flat for the error of D to matter
 BLUR = 2.0**-15  # times |a|^2: more than rounding can add to D
 FARTHEST = 1e30  # distances are capped here, so that 0 * distance stays 0
+OUT_OF_REACH = 1e4  # from here an exponential's fall is 0, or the distance would magnify the floor under it
 REPEATS = 2.0**-12  # the share of pairs of equal rows from which their rounding adds up
+CROWDED_FEATURES = 3  # at a cusp, so many pairs are then close that float64 costs less than mending them
 FEW_ROWS = 32  # so few pairs do not average out the rounding of float32 products
 
 Scalar = Any  # one for each problem: a (batch, 1, 1) tensor, or a float for a single problem on the CPU
@@ -46,7 +48,8 @@ class Cloud:
         mean_rule = operands.bandwidth is None and not task.spec.bandwidth and min(profile.scales) > 1e-3
         wide = sum_dtype(device) != compute_dtype(task.dtype)
         self.uses_products = self.branches or (wide and mean_rule and self.steepness < 10)
-        widen = sum(task.sizes) <= FEW_ROWS or (self.is_radial and self.uses_products and not self.branches)
+        crowded = self.steepness == math.inf and task.features <= CROWDED_FEATURES
+        widen = sum(task.sizes) <= FEW_ROWS or (self.is_radial and (crowded if self.branches else self.uses_products))
         self.dtype = sum_dtype(device) if widen else product_dtype(task.dtype, device)
 
         if not self.is_radial:
@@ -92,7 +95,7 @@ class Cloud:
         self.amplitudes: list[Scalar] = list(profile.amplitudes)
         if mix is not None:
             self.amplitudes = [a * mix[:, s, None, None] for s, a in enumerate(profile.amplitudes)]
-        self.is_ladder = profile.is_ladder and regular and mix is None
+        self.is_ladder = profile._replace(moment=False).is_ladder and regular and mix is None
 
     @cached_property
     def points(self) -> Tensor:
@@ -113,6 +116,15 @@ class Cloud:
 
     def kernel(self, t: Tensor, with_fall: bool) -> tuple[Tensor, Tensor | None]:
         """The kernel's value and fall, in tensors of their own. May overwrite `t`."""
+        moment = self.profile.moment
+        may_be_far = self.profile.family < Family.RATIONAL_QUADRATIC and not 4 * self.largest_norm < OUT_OF_REACH
+        far = t > OUT_OF_REACH if may_be_far and (with_fall or moment) else None
+        values, falls = self._terms(t.clone() if moment else t, with_fall or moment)
+        if far is not None and falls is not None:
+            falls.masked_fill_(far, 0)
+        return (falls.mul_(t), None) if moment and falls is not None else (values, falls)
+
+    def _terms(self, t: Tensor, with_fall: bool) -> tuple[Tensor, Tensor | None]:
         if self.is_ladder:
             return self._ladder(t, with_fall)
         if self.profile.family != Family.GAUSSIAN and self.steepness < math.inf:  # at a cusp, close pairs are exact
@@ -120,10 +132,8 @@ class Cloud:
         values = falls = None
         for rate, amplitude in zip(self.rates, self.amplitudes, strict=True):
             scaled = t if isinstance(rate, float) and rate == 1 else t * rate
-            value, fall = radial(self.profile, scaled, with_fall or self.profile.moment)
-            if fall is not None and self.profile.moment:
-                value = (scaled * fall).masked_fill_(scaled == 0, 0)
-            elif fall is not None:
+            value, fall = radial(self.profile, scaled, with_fall)
+            if fall is not None:
                 falls = _accumulate(falls, fall.clone() if fall is value and falls is None else fall, amplitude * rate)
             values = _accumulate(values, value, amplitude)
         assert values is not None

@@ -10,7 +10,7 @@ from ...profiles import Family
 from .cloud import Cloud
 from .tiles import Tile, open_tile, tile_side
 
-ONE_TILE_ROWS = 256  # up to here the count of calls costs more than symmetry saves
+ONE_TILE_ROWS = 512  # up to here the count of calls costs more than symmetry saves
 LONG_SUM_ROWS = 4096  # beyond, a float32 sum over strips would lose what x and y do not cancel
 PairWeights = tuple[Tensor, Tensor, Tensor]  # c w_i w_j in the tile's dtype, as a column in the sum dtype, and summed
 
@@ -77,7 +77,7 @@ def _pair_weights(task: Task, operands: Operands, weights: Tensor | None, dtype:
     return pairs.to(dtype), pairs.flatten(1)[..., None], pairs.sum((1, 2), keepdim=True)
 
 
-@lru_cache(maxsize=16)
+@lru_cache(maxsize=8)
 def _uniform_pair_weights(task: Task, dtype: torch.dtype) -> PairWeights:
     return _pair_weights(task, Operands(torch.empty(1, 0, device="cpu"), None), None, dtype)
 

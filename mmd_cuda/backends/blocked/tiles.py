@@ -1,7 +1,4 @@
-"""One block of pairs: its kernel values, and its *pull* on the rows and columns, from which gradients are made.
-
-Products are written in place or through `out=`, which autocast leaves alone.
-"""
+"""One block of pairs: its kernel values, and its *pull* on the rows and columns, from which gradients are made."""
 
 from abc import ABC, abstractmethod
 
@@ -11,12 +8,9 @@ from torch import Tensor
 from ...problem import strips
 from ...profiles import polynomial
 from .cloud import FARTHEST, Cloud
+from .products import add_product, product
 
 CPU_DIFFERENCES, ACCELERATOR_DIFFERENCES = 1 << 19, 1 << 23  # elements held at once
-
-
-def _product(a: Tensor, b: Tensor) -> Tensor:
-    return torch.bmm(a, b, out=a.new_empty(a.shape[0], a.shape[1], b.shape[2]))
 
 
 class Tile(ABC):
@@ -40,12 +34,12 @@ class InnerProductTile(Tile):
 
     def evaluate(self, with_fall: bool) -> tuple[Tensor, Tensor | None]:
         points = self.cloud.points
-        products = _product(points[:, self.rows], points[:, self.columns].mT)
+        products = product(points[:, self.rows], points[:, self.columns].mT)
         return polynomial(self.cloud.profile, products, points.shape[-1], with_fall)
 
     def pull(self, falls: Tensor, on_columns: bool) -> Tensor:
         falls, _, others = self._oriented(falls, on_columns)
-        return _product(falls, self.cloud.points[:, others])
+        return product(falls, self.cloud.points[:, others])
 
 
 class DifferenceTile(Tile):
@@ -78,7 +72,7 @@ class GramTile(Tile):
     def __init__(self, cloud: Cloud, rows: slice, columns: slice) -> None:
         super().__init__(cloud, rows, columns)
         self.t = cloud.norms[:, rows] + cloud.norms[:, columns].mT
-        self.t.baddbmm_(cloud.centred[:, rows], cloud.centred[:, columns].mT, alpha=-2)
+        add_product(self.t, cloud.centred[:, rows], cloud.centred[:, columns].mT, alpha=-2)
         self.close: tuple[Tensor, ...] = ()  # problem, row and column of each close pair
         self.is_usable = cloud.too_close is None or self._mend(cloud.too_close[:, rows])
         if rows == columns:
@@ -124,7 +118,7 @@ class GramTile(Tile):
     def _pull_by_product(self, falls: Tensor, on_columns: bool) -> Tensor:
         falls, own, others = self._oriented(falls, on_columns)
         centred = self.cloud.centred
-        return _product(falls, centred[:, others]).addcmul_(falls.sum(-1, keepdim=True), centred[:, own], value=-1)
+        return product(falls, centred[:, others]).addcmul_(falls.sum(-1, keepdim=True), centred[:, own], value=-1)
 
 
 def open_tile(cloud: Cloud, rows: slice, columns: slice) -> Tile:

@@ -1,0 +1,32 @@
+"""Batched matrix products, in forms that autocast leaves alone.
+
+`torch.bmm` goes to MKL, which leaves AVX-512 unused on AMD's CPUs. oneDNN uses it, and is twice as fast there.
+"""
+
+import torch
+from torch import Tensor
+
+ONEDNN_WORK = 1 << 21  # multiply-adds from which oneDNN repays its longer call
+_HAS_AVX512 = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
+
+
+def product(a: Tensor, b: Tensor) -> Tensor:
+    if not _suits_onednn(a, b):
+        return torch.bmm(a, b, out=a.new_empty(a.shape[0], a.shape[1], b.shape[2]))
+    if a.stride(2) != 1 and 3 * b.shape[2] < a.shape[1]:  # oneDNN copies a transposed first factor: take the thin one
+        return _onednn(b.mT, a.mT).mT.contiguous()
+    return _onednn(a, b)
+
+
+def add_product(total: Tensor, a: Tensor, b: Tensor, alpha: float) -> Tensor:
+    """`total + alpha * a @ b`, in place."""
+    return total.add_(product(a, b), alpha=alpha) if _suits_onednn(a, b) else total.baddbmm_(a, b, alpha=alpha)
+
+
+def _suits_onednn(a: Tensor, b: Tensor) -> bool:
+    is_large = a.shape[0] == 1 and a.numel() * b.shape[2] >= ONEDNN_WORK
+    return is_large and _HAS_AVX512 and a.is_cpu and a.dtype == torch.float32
+
+
+def _onednn(a: Tensor, b: Tensor) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise.default(a, b[0].T, None, "none", [], "")
