@@ -75,9 +75,11 @@ class _Pairs:
     def sort(self) -> Tensor:
         """For a single tile."""
         distances = next(self._tiles()).flatten(1)
-        if distances.is_cpu:  # selection is much faster than a sort there, but not deterministic on a GPU
-            return distances.nan_to_num_(torch.nan, posinf=torch.nan).nanmedian(1).values
-        return distances.sort(1).values.gather(1, self.rank)[:, 0]
+        if distances.is_cpu:  # NumPy's selection is many times faster than PyTorch's
+            distances.numpy().partition(self.rank.unique().numpy())
+        else:
+            distances = distances.sort(1).values
+        return distances.gather(1, self.rank)[:, 0]
 
     def select(self, group: "dist.ProcessGroup | None") -> Tensor:
         share = () if group is None else (dist.get_rank(group), dist.get_world_size(group))

@@ -10,6 +10,7 @@ from torch.autograd import forward_ad, gradcheck, gradgradcheck
 import mmd_cuda
 from mmd_cuda import Energy, Gaussian, Laplace, Matern, Polynomial, RationalQuadratic, get_MMD, joint, mmd2, reference
 from mmd_cuda.autograd import any_order
+from mmd_cuda.backends import primitives
 
 from . import truth
 from .routes import each_backend, only
@@ -145,6 +146,19 @@ def test_the_curvature_of_a_matern_kernel_at_coincident_points():
     x = torch.ones(1, 2, dtype=torch.float64)
     hessian = func.hessian(lambda rows: mmd2(rows, x, Matern(1.0)))(x)
     assert_near(hessian.view(2, 2), 6 * torch.eye(2).double(), 1e-12)
+
+
+@pytest.mark.parametrize("kernel", [None, Gaussian(), Energy(), Polynomial()])
+def test_a_small_matrix_keeps_its_falls_for_the_first_backward(kernel):
+    x, y = torch.randn(600, 5, requires_grad=True), torch.randn(30, 5, requires_grad=True)
+    values, cotangent = mmd_cuda.kernel_matrix(x, y, kernel), torch.randn(600, 30)
+    exact = truth.matrix(x.double(), y.double(), kernel, torch.cat([x, y]).double())
+    expected = torch.cat(torch.autograd.grad(exact, (x, y), cotangent.double())).double()
+    values.detach().numpy().fill(0)  # what is kept shares no memory with the result
+    for runs in (0, 1):
+        with mock.patch.object(primitives, "_run", wraps=primitives._run) as run:
+            assert_near(torch.cat(torch.autograd.grad(values, (x, y), cotangent, retain_graph=True)), expected)
+        assert run.call_count == runs
 
 
 def test_batched_cotangents():

@@ -52,18 +52,20 @@ class Sweep(torch.autograd.Function):
 
 
 class Matrix(torch.autograd.Function):
-    """Saves only its operands; backward recomputes the distances."""
+    """Saves its operands. Backward recomputes the distances, unless the matrix is small and on the CPU."""
 
     @staticmethod
     def forward(ctx: Any, spec: Spec, *operands: Any) -> Tensor:
         ctx.spec, ctx.backend = spec, forced.get()
         ctx.save_for_backward(*operands)
-        return primitives.matrix(Operands(*operands), spec)
+        values, ctx.kept = primitives.matrix_for_pullback(Operands(*operands), spec, any(ctx.needs_input_grad[1:3]))
+        return values
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Tensor) -> tuple[Tensor | None, ...]:
         saved, needs = Operands(*ctx.saved_tensors), ctx.needs_input_grad[1:]
+        kept, ctx.kept = ctx.kept, None  # freed now, as saved tensors are; a second backward recomputes it
         with backend(ctx.backend):
             if torch.is_grad_enabled():
                 return None, *differentiable_gradients(any_order.matrix, saved, ctx.spec, needs, cotangents[0])
-            return None, *per_operand(matrix_derivatives(saved, ctx.spec, needs, cotangents[0]), needs, saved.x)
+            return None, *per_operand(matrix_derivatives(saved, ctx.spec, needs, cotangents[0], kept), needs, saved.x)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ..backends import primitives
+from ..backends.blocked import Kept
 from ..moments import moments, settle_bandwidth, term_widths
 from ..problem import Operands, Spec, coefficients, strips, sum_dtype
 from .modes import uncompiled
@@ -37,7 +38,9 @@ def sweep_derivatives(operands: Operands, spec: Spec, needs: Sequence[bool]) -> 
 
 
 @uncompiled  # a compiled function may call backward
-def matrix_derivatives(operands: Operands, spec: Spec, needs: Sequence[bool], cotangent: Tensor) -> Derivatives:
+def matrix_derivatives(
+    operands: Operands, spec: Spec, needs: Sequence[bool], cotangent: Tensor, kept: Kept | None = None
+) -> Derivatives:
     """The derivatives of `sum(cotangent * matrix)`."""
 
     def total(variant: Operands, variant_spec: Spec) -> Tensor:
@@ -48,7 +51,7 @@ def matrix_derivatives(operands: Operands, spec: Spec, needs: Sequence[bool], co
             result += block.mul_(cotangent[..., rows, :]).sum((-2, -1), dtype=result.dtype)
         return result
 
-    gradient = primitives.pullback(operands, spec, cotangent, (needs[0], needs[1]))
+    gradient = primitives.pullback(operands, spec, cotangent, (needs[0], needs[1]), kept)
     return [gradient, None, None, None, *_kernel_derivatives(operands, spec, needs, total)]
 
 

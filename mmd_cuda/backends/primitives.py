@@ -50,18 +50,29 @@ def sweep(
 
 def matrix(operands: Operands, spec: Spec) -> Tensor:
     """`k(x_i, y_j)` for all pairs."""
+    return matrix_for_pullback(operands, spec, False)[0]
+
+
+def matrix_for_pullback(operands: Operands, spec: Spec, keep: bool) -> tuple[Tensor, blocked.Kept | None]:
+    """The matrix and, with `keep`, whatever the backend can spare `pullback`."""
     x, task = operands.x, _matrix_task(Kind.MATRIX, operands, spec, (False, False))
     values = x.new_empty(*x.shape[:-1], task.sizes[1] or task.sizes[0], dtype=compute_dtype(x.dtype))
+    if keep and blocked.is_worth_keeping(task, x) and choose(task, x)[0] == Path.BLOCKED:
+        return values, blocked.run_and_keep(task, operands, Buffers(matrix=values))
     _run(task, operands, Buffers(matrix=values))
-    return values
+    return values, None
 
 
-def pullback(operands: Operands, spec: Spec, cotangent: Tensor, gradient: tuple[bool, bool]) -> Tensor | None:
+def pullback(
+    operands: Operands, spec: Spec, cotangent: Tensor, gradient: tuple[bool, bool], kept: blocked.Kept | None = None
+) -> Tensor | None:
     """The gradient of `sum(cotangent * matrix)`, for the rows of the sides named in `gradient`."""
     if not any(gradient):
         return None
     task = _matrix_task(Kind.PULLBACK, operands, spec, gradient)
-    return _run(task, operands, Buffers(gradient=_empty_gradient(task, operands.x), matrix=cotangent)).gradient
+    buffers = Buffers(gradient=_empty_gradient(task, operands.x), matrix=cotangent)
+    (_run if kept is None else kept.pull_back)(task, operands, buffers)
+    return buffers.gradient
 
 
 def _matrix_task(kind: Kind, operands: Operands, spec: Spec, gradient: tuple[bool, bool]) -> Task:

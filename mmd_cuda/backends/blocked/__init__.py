@@ -1,15 +1,23 @@
 """The PyTorch backend, for the CPU and every device without fused kernels."""
 
+from collections.abc import Callable
+from typing import NamedTuple
+
 import torch
 
 from ...problem import Buffers, Kind, Operands, Task, strips, upper_triangle
 from ..batches import chunks
 from .cloud import Cloud
-from .matrix import matrix, pullback
+from .matrix import Block, blocks, matrix, pullback
 from .sweep import sweep
 from .tiles import DifferenceTile, GramTile, open_tile, tile_side
 
-_ROUTINES = {Kind.SWEEP: sweep, Kind.MATRIX: matrix, Kind.PULLBACK: pullback}
+KEPT_ENTRIES = 1 << 20
+_ROUTINES: dict[Kind, Callable[[Task, Cloud, Buffers], None]] = {
+    Kind.SWEEP: sweep,
+    Kind.MATRIX: matrix,
+    Kind.PULLBACK: pullback,
+}
 
 # glibc returns free memory above twice the largest block that it has ever freed. Unless it has seen a large one, as
 # here, every tile faults its pages in anew, which can double the time.
@@ -22,6 +30,32 @@ def run(task: Task, operands: Operands, buffers: Buffers) -> None:
     together = max(1, min(side**2 // min(rows, side) ** 2, (1 << 22) // (rows * task.features)))
     for part, outputs in chunks(operands, buffers, together):
         _ROUTINES[task.kind](task, Cloud(task, part), outputs)
+
+
+class Kept(NamedTuple):
+    """The falls of a small matrix, which spare its pullback from making them again."""
+
+    cloud: Cloud
+    blocks: list[Block]
+
+    @torch.inference_mode()
+    def pull_back(self, task: Task, operands: Operands, buffers: Buffers) -> None:
+        pullback(task, self.cloud, next(chunks(operands, buffers, 1))[1], self.blocks)
+
+
+def is_worth_keeping(task: Task, x: torch.Tensor) -> bool:
+    (n, m), is_single = task.sizes, x.ndim == 2 or len(x) == 1
+    return x.is_cpu and is_single and max(n * (m or n), (n + m) * task.features) <= KEPT_ENTRIES
+
+
+@torch.inference_mode()
+def run_and_keep(task: Task, operands: Operands, buffers: Buffers) -> Kept:
+    """`run` for a matrix that is worth keeping."""
+    part, outputs = next(chunks(operands, buffers, 1))
+    cloud = Cloud(task, part)
+    ready = list(blocks(task, cloud, with_fall=True))
+    matrix(task, cloud, outputs, ready)
+    return Kept(cloud, [block._replace(values=None) for block in ready])
 
 
 def describe(task: Task, operands: Operands) -> str:

@@ -169,11 +169,16 @@ def _has_repeats(centred: Tensor, norms: Tensor, weights: Tensor | None) -> bool
     Rows are compared by one projection, in steps of 2^-16 of the typical norm. A false alarm only costs time.
     """
     problems, rows, d = centred.shape
-    keys = (centred @ _direction(d)).mul_(norms.mean(1, keepdim=True).rsqrt_()).mul_(2**16).round_()
+    with np.errstate(all="ignore"):  # NumPy's calls are the cheaper ones
+        keys = np.rint(
+            (centred @ _direction(d)).numpy() * np.sqrt(2.0**32 * rows / norms.numpy().sum(1, keepdims=True))
+        )
     if problems > 1:
-        keys += torch.arange(problems, device="cpu")[:, None] * 2.0**40
-    counts = np.unique((keys if weights is None else keys[weights != 0]).numpy(), return_counts=True)[1]
-    return bool(counts @ (counts - 1) > problems * max(rows * rows * REPEATS, rows))
+        keys += np.arange(problems)[:, None] * 2.0**40
+    keys = keys.ravel() if weights is None else keys[weights.detach().numpy() != 0]
+    keys.sort()
+    equal_pairs = (np.arange(len(keys)) - keys.searchsorted(keys)).sum()
+    return bool(2 * equal_pairs > problems * max(rows * rows * REPEATS, rows))
 
 
 @lru_cache(maxsize=16)

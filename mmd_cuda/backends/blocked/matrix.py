@@ -1,8 +1,11 @@
 """A kernel matrix and its pullback in PyTorch, tile by tile."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from itertools import product
+from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from ...problem import Buffers, Task, strips, upper_triangle
 from .cloud import Cloud
@@ -10,35 +13,40 @@ from .sweep import store_gradient
 from .tiles import Tile, open_tile, tile_side
 
 
-def _tiles(task: Task, cloud: Cloud) -> Iterator[tuple[Tile, slice, bool]]:
-    """Each tile, its columns in the matrix, and whether it stands for its mirror image too."""
+class Block(NamedTuple):
+    tile: Tile
+    columns: slice  # in the matrix
+    mirrored: bool  # it stands for its mirror image too
+    values: Tensor | None
+    falls: Tensor | None
+
+
+def blocks(task: Task, cloud: Cloud, with_fall: bool) -> Iterator[Block]:
     (n, m), longest = task.sizes, tile_side(cloud.operands.x.device, task.features)
-    if not m:
-        for rows, columns in upper_triangle(strips(0, n, longest)):
-            yield open_tile(cloud, rows, columns), columns, rows != columns
-    for rows in strips(0, n, longest):
-        for columns in strips(0, m, longest):
-            yield open_tile(cloud, rows, slice(n + columns.start, n + columns.stop)), columns, False
+    parts, first = strips(0, n, longest), n if m else 0
+    for rows, columns in product(parts, strips(0, m, longest)) if m else upper_triangle(parts):
+        tile = open_tile(cloud, rows, slice(first + columns.start, first + columns.stop))
+        yield Block(tile, columns, not m and rows != columns, *tile.evaluate(with_fall))
 
 
-def matrix(task: Task, cloud: Cloud, buffers: Buffers) -> None:
+def matrix(task: Task, cloud: Cloud, buffers: Buffers, ready: Iterable[Block] = ()) -> None:
     assert buffers.matrix is not None
     height = cloud.cast(cloud.height)
-    for tile, columns, mirrored in _tiles(task, cloud):
-        values = torch.mul(tile.evaluate(with_fall=False)[0], height, out=buffers.matrix[:, tile.rows, columns])
+    for tile, columns, mirrored, values, _ in ready or blocks(task, cloud, with_fall=False):
+        assert values is not None
+        values = torch.mul(values, height, out=buffers.matrix[:, tile.rows, columns])
         if mirrored:
             buffers.matrix[:, columns, tile.rows] = values.mT
 
 
-def pullback(task: Task, cloud: Cloud, buffers: Buffers) -> None:
+def pullback(task: Task, cloud: Cloud, buffers: Buffers, ready: Iterable[Block] = ()) -> None:
     cotangent, square = buffers.matrix, not task.sizes[1]
     assert cotangent is not None and buffers.gradient is not None
     pulls = cotangent.new_zeros(len(cotangent), sum(task.sizes), task.features, dtype=cloud.dtype)
-    for tile, columns, mirrored in _tiles(task, cloud):
-        falls = tile.evaluate(with_fall=True)[1]
+    for tile, columns, mirrored, _, falls in ready or blocks(task, cloud, with_fall=True):
         assert falls is not None
         weights = cotangent[:, tile.rows, columns]
-        falls *= weights + cotangent[:, columns, tile.rows].mT if square else weights
+        falls = falls * (weights + cotangent[:, columns, tile.rows].mT if square else weights)
         if task.gradient[0]:
             pulls[:, tile.rows].add_(tile.pull(falls, on_columns=False))
         if mirrored or task.gradient[1]:
