@@ -20,7 +20,7 @@ from .problem import Operands, Spec, compute_dtype, pool, pooled_weights, strips
 from .profiles import Family, Profile
 
 DIGIT = 16
-CPU_SIDE, ACCELERATOR_SIDE = 1024, 2048
+SIDE, CPU_SIDE = 2048, 1024  # of a tile; where there are several, the CPU's cache wants smaller ones
 ACCELERATOR_LANES = 64  # copies of the counts, so that neighbouring threads add to different addresses
 _DISTANCES = Spec(Profile(Family.DISTANCE))
 
@@ -44,7 +44,7 @@ def _median(points: Tensor, live: Tensor | None, group: "dist.ProcessGroup | Non
     spread = moments(Operands(points, None, live)).spread
     # A power of two keeps D exact. One well below the spread keeps it in range beside an outlier too.
     unit = torch.exp2(torch.frexp(spread).exponent.to(spread.dtype) - 60)
-    side = CPU_SIDE if points.is_cpu else ACCELERATOR_SIDE
+    side = CPU_SIDE if points.is_cpu and rows > SIDE else SIDE
     medians = []
     for part in strips(0, len(points), max(1, 2 * side**2 // rows**2)):
         pairs = _Pairs(points[part], None if live is None else live[part], unit[part], side)

@@ -92,7 +92,7 @@ def worker(rank, world, backend, store):
     side = 128 if world == 4 else 16
     with (
         torch.cuda.device(device) if backend == "nccl" else nullcontext(),
-        mock.patch.multiple(median, CPU_SIDE=side, ACCELERATOR_SIDE=side),
+        mock.patch.multiple(median, CPU_SIDE=side, SIDE=side),
     ):
         check_refusals(mine, rank, world, group)
         check_gradients(x, y, mine, group)

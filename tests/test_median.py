@@ -17,7 +17,7 @@ routes = only("cpu", "accelerator", "small", "tiled")
 
 
 def small_tiles():
-    return mock.patch.multiple(median, CPU_SIDE=24, ACCELERATOR_SIDE=24)
+    return mock.patch.multiple(median, CPU_SIDE=24, SIDE=24)
 
 
 @routes

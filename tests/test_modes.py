@@ -141,7 +141,7 @@ def test_deterministic_mode(route, monkeypatch):
     torch.use_deterministic_algorithms(True)
     try:
         check_get_mmd(*route.samples(30, 20))
-        with mock.patch.multiple(median, CPU_SIDE=32, ACCELERATOR_SIDE=32):
+        with mock.patch.multiple(median, CPU_SIDE=32, SIDE=32):
             truth.check_mmd2(*route.samples(30, 20), Laplace("median"))
     finally:
         torch.use_deterministic_algorithms(False)
