@@ -9,6 +9,8 @@ from typing import NamedTuple
 
 import torch
 
+from mmd_cuda.backends.blocked.products import product
+
 from . import timing
 from .cases import Shape
 
@@ -44,10 +46,10 @@ def rates(device: torch.device) -> Rates:
 
     on_gpu = device.type == "cuda"
     side, dtype = (8192, torch.float16) if on_gpu else (1024, torch.float32)
-    a, b, product = torch.randn(3, side, side, device=device, dtype=dtype)
+    a, b = torch.randn(2, 1, side, side, device=device, dtype=dtype)
     source, copy = torch.rand(2, 1 << (27 if on_gpu else 24), device=device)
     one = torch.ones(1, device=device)
-    products = per_second(side**3, lambda: torch.mm(a, b.T, out=product))
+    products = per_second(side**3, lambda: product(a, b.mT))
     traffic, launches = per_second(2 * source.nbytes, lambda: copy.copy_(source)), per_second(1, one.neg_)
     if not on_gpu:
         exponents, powers = source[: 1 << 18], copy[: 1 << 18]
