@@ -170,6 +170,7 @@ def test_batched_cotangents():
     assert_near(ours, exact, 1e-11)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="there, torch.func fails under inference_mode on any function")
 def test_forward_mode_and_tiles_under_inference_mode():
     x, y = torch.randn(2, 6, 3, dtype=torch.float64)
     for mode in (MODES["jvp"], MODES["hessian"], MODES["grad"]):

@@ -27,7 +27,7 @@ class Tile(NamedTuple):
     writes: list[Part]
 
 
-@dataclass(frozen=True)
+@dataclass
 class TiledSum:
     tiles: Callable[[Tensors], Iterable[Tile]]
     zeros: Callable[[Tensors], list[Tensor]]  # the outputs, before any tile has added to them
