@@ -71,7 +71,7 @@ def sweep_paths(device: torch.device) -> Iterator[str]:
         x, y = data.samples(n, n, d, device)
         times, expected = {}, None
         able = {Path.SMALL: 2 * n <= choice.SMALL_ROWS, Path.FEW: d <= choice.FEW_FEATURES, Path.STREAMED: d <= 128}
-        for path in (path for path in Path if path != Path.BLOCKED and able.get(path, True)):
+        for path in (path for path in Path if path not in (Path.LINEAR, Path.BLOCKED) and able.get(path, True)):
             with mock.patch.object(primitives, "choose", lambda task, x, path=path: (path, "")):
                 times[path.name.lower()], expected = _time(x, y, expected)
         ranking = ", ".join(f"{name} {times[name]:.3f}" for name in sorted(times, key=times.__getitem__))

@@ -16,6 +16,7 @@ void launch_small(const Job& job);
 void launch_prepare(const Job& job);
 void launch_few(const Job& job);
 void launch_tiled(const Job& job);
+void launch_linear(const Job& job);
 void launch_matrix(const Job& job);
 void launch_finish(const Job& job);
 

@@ -25,8 +25,9 @@ struct Header {
   int width, operand_width, rounds, is_ladder;
   float product_factor;  // t = norm_i + norm_j + product_factor * ab
   float pull_factor;     // from boosted falls, boosted weights and stretched points to a pull
-  float alpha, unused;
+  float alpha, height;
   float ratio[kMaxTerms], amplitude[kMaxTerms], steepness[kMaxTerms];
+  int size[2];
 
   // For `pack` alone. Distances here are over the widest width.
   double stretch, slack, spread;
@@ -49,13 +50,13 @@ MMD_DEVICE void make_header(const Job& job, const Plan<float>& plan, const Censu
   header.boosted = layout.boosted / kAlignment, header.workspace = layout.workspace / kAlignment;
   header.sums = layout.sums / kAlignment, header.pulls = layout.pulls / kAlignment;
   header.width = layout.width, header.operand_width = layout.operand_width, header.rounds = layout.rounds;
-  header.is_ladder = plan.is_ladder, header.alpha = profile.alpha, header.trusts_weights = true;
+  header.is_ladder = plan.is_ladder, header.alpha = profile.alpha, header.height = plan.height, header.trusts_weights = true;
   for (int block = 0; block < 3; ++block) header.coefficient[block] = plan.coefficient[block];
 #pragma unroll
   for (int side = 0; side < 2; ++side) {
     header.tiles[side] = layout.tiles[side], header.swept_tiles[side] = layout.swept_tiles[side];
     header.visits[side][0] = job.task.visits[side][0], header.visits[side][1] = job.task.visits[side][1];
-    header.gradient[side] = job.task.gradient[side];
+    header.gradient[side] = job.task.gradient[side], header.size[side] = job.task.size[side];
     if (job.task.path == Path::kWide && census.size[side] < kLightWeights * census.live[side]) header.trusts_weights = false;
   }
 
@@ -78,9 +79,11 @@ MMD_DEVICE void make_header(const Job& job, const Plan<float>& plan, const Censu
 }
 
 // The distance, over the widest width, below which products are not trusted for a row of this squared norm.
-MMD_DEVICE double closeness_limit(const Profile& profile, const Header& header, double norm) {
+// A user can magnify any one entry of a matrix, so there no pair is excused because the kernel is flat.
+MMD_DEVICE double closeness_limit(const Job& job, const Header& header, double norm) {
   double limit = kClose * norm - header.slack;
-  return profile.family == Family::kGaussian ? fmin(limit, kGaussianReach + kBlur * norm) : limit;
+  if (job.task.kind != Kind::kSweep) return fmax(limit, kClose * norm);
+  return job.profile.family == Family::kGaussian ? fmin(limit, kGaussianReach + kBlur * norm) : limit;
 }
 
 }  // namespace mmd

@@ -6,7 +6,7 @@
 namespace mmd {
 
 // The values of these four are those of the Python enums and tables of the same names.
-enum class Path : int { kSmall, kFew, kTiled, kStreamed, kWide };
+enum class Path : int { kSmall, kFew, kTiled, kLinear, kStreamed, kWide };
 enum class Kind : int { kSweep, kMatrix, kPullback };
 enum class Family : int { kGaussian, kLaplace, kMatern32, kMatern52, kRationalQuadratic, kEnergy, kDistance };
 enum class Dtype : int { kFloat32, kFloat64, kFloat16, kBfloat16 };
@@ -20,6 +20,7 @@ constexpr int kSmallGroup = 4;       // rows of a block of its second
 constexpr int kFewFeatures = 8;
 constexpr int kMomentFeatures = 32;  // of a block of `sum_moments`
 constexpr int kFinishRows = 32;      // of a block of `finish`
+constexpr int kLinearRows = 32;      // of a block of `linear`
 constexpr int kAlignment = 256;      // bytes, of every part of the scratch memory
 constexpr int kHeaderBytes = 1024;
 constexpr int kPlanBytes = 2048;

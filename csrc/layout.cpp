@@ -9,7 +9,6 @@ namespace {
 
 constexpr int64_t kSpanBytes = 64 << 20;  // for the partial results of all spans of a batch
 constexpr int kBlocksPerProcessor = 8;
-constexpr int kMaxMomentChunks = 64;
 
 int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
@@ -37,20 +36,27 @@ Layout lay_out(const Task& task, int problems, int processors, int operand_width
   }
   if (task.path == Path::kFew && d > kFewFeatures) throw std::invalid_argument("too many features for the few path");
 
+  int64_t element = task.dtype == Dtype::kFloat64 ? 8 : 4, moment_blocks = problems * ceil_div(d, kMomentFeatures);
+  int64_t worth_adding = std::max(std::min<int64_t>(count / 64, 64), count / 2048);  // one block adds up the chunks
+  layout.moment_chunks = std::max<int64_t>(1, std::min(worth_adding, 4 * processors / moment_blocks));
+  layout.moments = reserve(layout.moment_chunks * d * 2 * sizeof(double));
+  layout.centre = reserve(d * element);
+  if (task.path == Path::kLinear) {
+    layout.losses = reserve(ceil_div(task.size[0], kLinearRows) * sizeof(double));
+    return layout;
+  }
+
   for (int side = 0; side < 2; ++side) {
     layout.tiles[side] = ceil_div(task.size[side], kTile);
     layout.swept_tiles[side] = ceil_div(task.rows[side], kTile);
   }
-  int64_t element = task.dtype == Dtype::kFloat64 ? 8 : 4;
   int64_t rows = int64_t(layout.tiles[0] + layout.tiles[1]) * kTile;
   int64_t swept_tiles = layout.swept_tiles[0] + layout.swept_tiles[1], swept = swept_tiles * kTile;
   layout.width = ceil_div(d, 4) * 4;
   layout.operand_width = operand_width;
   layout.split = split;
-  int64_t moment_blocks = problems * ceil_div(d, kMomentFeatures);
-  layout.moment_chunks = std::clamp<int64_t>(std::min(count / 64, 4 * processors / moment_blocks), 1, kMaxMomentChunks);
 
-  int64_t sum_bytes = task.kind == Kind::kSweep ? swept * 2 * sizeof(double) : 0;
+  int64_t sum_bytes = task.kind == Kind::kSweep || operand_width ? swept * 2 * sizeof(double) : 0;
   int64_t pull_bytes = task.gradient[0] || task.gradient[1] ? swept * layout.width * element : 0;
   int64_t longer = std::max(layout.tiles[0], layout.tiles[1]);
   int64_t to_fill = ceil_div(kBlocksPerProcessor * processors, std::max<int64_t>(1, swept_tiles * problems));
@@ -59,8 +65,6 @@ Layout lay_out(const Task& task, int problems, int processors, int operand_width
   layout.rounds = layout.spans * ceil_div(longer, kSegmentTiles * layout.spans);
 
   layout.losses = reserve((swept / kFinishRows + 1) * sizeof(double));
-  layout.moments = reserve(layout.moment_chunks * d * 2 * sizeof(double));
-  layout.centre = reserve(d * element);
   layout.points = reserve(rows * layout.width * element);
   layout.weights = reserve(rows * element);
   layout.sums = reserve(layout.spans * sum_bytes);

@@ -1,4 +1,5 @@
 // A kernel matrix by exact differences. That of a sample with itself is made from its upper triangle.
+// After the tensor cores it is the repair: a block returns at once unless its tile starts with NaN.
 #include "differences.cuh"
 #include "radial.cuh"
 
@@ -15,6 +16,7 @@ __global__ void __launch_bounds__(DifferenceTile<T>::kThreads, 2) matrix(MMD_JOB
   int across = ceil_div(length, Tile::kColumns);
   int first = blockIdx.x / across * Tile::kRows, start = blockIdx.x % across * Tile::kColumns;
   if (!other && start + Tile::kColumns <= first) return;
+  if (job.layout.operand_width && !isnan(matrix_entry<T>(job, first, start))) return;
 
   T distances[Tile::kPairs], values[Tile::kPairs], falls[Tile::kPairs], factor = T(plan.height);
   tile.distances(packed_point<T>(job, 0, first), packed_point<T>(job, other, start), job.layout.width, distances);

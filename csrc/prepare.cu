@@ -1,4 +1,4 @@
-// Three launches before a large sweep: the features' moments, the plan, and the points packed into whole tiles.
+// Before a large sweep: the features' moments, the plan, and the points packed into whole tiles if the path has any.
 #include "header.cuh"
 #include "schedule.cuh"
 
@@ -103,7 +103,7 @@ MMD_DEVICE void pack_operands(const Job& job, const Input* features, float weigh
   bool in_range = norm < 0x1p30, matters = features && (weight != 0 || job.task.row_sums);
   double base = exponent_base(job.profile);
   norm *= header.product_factor / -2.0;
-  double limit = in_range && header.trusts_weights ? closeness_limit(job.profile, header, norm / base) * base : INFINITY;
+  double limit = in_range && header.trusts_weights ? closeness_limit(job, header, norm / base) * base : INFINITY;
   scratch<float>(job, layout.norms)[slot] = matters ? norm : 2 * norm + header.spread * base;  // padding stays far
   scratch<float>(job, layout.limits)[slot] = matters ? limit : -INFINITY;
   scratch<float>(job, layout.boosted)[slot] = weight * kBoost;

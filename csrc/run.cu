@@ -30,6 +30,7 @@ void begin(const Job& job) {
 void end(const Job& job) {
   if (job.task.path == Path::kSmall) return;
   DeviceGuard guard(job.call.device);
+  if (job.task.path == Path::kLinear) return launch_linear(job);
   if (job.task.kind == Kind::kMatrix) return launch_matrix(job);
   job.task.path == Path::kFew ? launch_few(job) : launch_tiled(job);
   launch_finish(job);

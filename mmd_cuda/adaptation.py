@@ -96,7 +96,7 @@ def jmmd(
     if dtype == torch.float64:
         layers = [(x.double(), y.double(), kernel) for x, y, kernel in layers]
     if estimator == "linear":
-        return linear_estimate(layers).to(dtype)
+        return linear_estimate(layers)
 
     checks.pooled_rows(n + m, "source_layers and target_layers")
     xx, xy, yy = normalisers(n, n, m, m, estimator == "unbiased")

@@ -9,16 +9,15 @@ import torch
 from torch import Tensor
 
 from . import checks
-from .autograd import any_order, formulas, functions
-from .autograd.tiled import Part, Tensors, Tile, TiledSum
+from .autograd import formulas, functions, linear
+from .autograd.tiled import Part, Tensors, Tile, TiledSum, scalar_zeros
 from .kernels import Kernel
-from .problem import Operands, Spec, compute_dtype, pool, strips, sum_dtype, upper_triangle
+from .problem import Operands, compute_dtype, pool, strips, upper_triangle
 from .profiles import origin
 
 Layer = tuple[Tensor, Tensor, Kernel]  # x, y and their kernel
 CPU_SIDE, ACCELERATOR_SIDE = 1024, 2048
 FACTOR_ENTRIES = 1 << 21  # of a tile's rows of `left`
-LINEAR_ENTRIES = 1 << 20  # rows times features and terms in one tile of the linear estimator
 
 
 class Weighting(NamedTuple):
@@ -27,16 +26,6 @@ class Weighting(NamedTuple):
     factors: Callable[..., tuple[Tensor, Tensor]]  # from row indices and the tables to those rows of left and right
     tables: tuple[Tensor, ...]
     rank: int
-
-
-def _flatten(bound: Sequence[tuple[Operands, Spec]]) -> list[Any]:
-    """Four tensors for each layer, with a batch axis: x, y, the settled bandwidth and the mix."""
-    return [
-        part
-        for operands, spec in bound
-        for ready in [any_order.settled(operands, spec)]
-        for part in ready[:2] + ready[5:]
-    ]
 
 
 def quadratic_form(layers: Sequence[Layer], weighting: Weighting, skip_diagonal: bool) -> Tensor:
@@ -78,47 +67,14 @@ def quadratic_form(layers: Sequence[Layer], weighting: Weighting, skip_diagonal:
                 reads += [(k, (batch,)) for k in range(1 + count, len(inputs))]
                 yield Tile(partial(term, rows == columns), reads, [(0, (batch,))])
 
-    return TiledSum(tiles, _scalar).eagerly(
-        [index[None], *_flatten(bound), *[table[None] for table in weighting.tables]]
+    return TiledSum(tiles, scalar_zeros).eagerly(
+        [index[None], *formulas.flatten(bound), *[table[None] for table in weighting.tables]]
     )[0]
 
 
 def linear_estimate(layers: Sequence[Layer]) -> Tensor:
-    """The mean over `j = i + 1 mod n` of `k(x_i, x_j) + k(y_i, y_j) - k(x_i, y_j) - k(y_i, x_j)`."""
-    n = layers[0][0].shape[-2]
+    """The linear estimator under the product of the layers' kernels."""
     if any(kernel.rule == "median" for *_, kernel in layers):
-        checks.pooled_rows(2 * n, "for the median rule, x and y")
+        checks.pooled_rows(2 * layers[0][0].shape[-2], "for the median rule, x and y")
     bound = [kernel.bind(Operands(x, y)) for x, y, kernel in layers]
-    specs, inputs = [spec for _, spec in bound], _flatten(bound)
-
-    def term(*tensors: Any) -> Tensors:
-        factors = []
-        for k, spec in enumerate(specs):
-            x, y, next_x, next_y, bandwidth, mix = tensors[6 * k : 6 * k + 6]
-            pairs = ((x, next_x), (y, next_y), (x, next_y), (y, next_x))
-            factors.append(formulas.paired(pairs, spec, bandwidth, mix))
-        xx, yy, xy, yx = math.prod(factors[1:], start=factors[0]).unbind(-1)
-        return [(xx - xy + (yy - yx)).sum(1) / n]
-
-    def tiles(inputs: Tensors) -> Iterator[Tile]:
-        longest = max(1, LINEAR_ENTRIES // width)
-        cuts = [(rows, slice(rows.start + 1, rows.stop + 1)) for rows in strips(0, n - 1, longest)]
-        for batch in strips(0, len(inputs[0]), max(1, longest // n)):
-            for rows, following in [*cuts, (slice(n - 1, n), slice(0, 1))]:
-                reads: list[Part] = []
-                for k in range(0, len(inputs), 4):
-                    reads += [(k + side, (batch, part)) for part in (rows, following) for side in (0, 1)]
-                    reads += [(k + 2, (batch,)), (k + 3, (batch,))]
-                yield Tile(term, reads, [(0, (batch,))])
-
-    width = sum(operands.x.shape[-1] + 4 * len(spec.profile.scales) for operands, spec in bound)
-    if inputs[0].shape[0] * n * width <= LINEAR_ENTRIES:
-        parts = [inputs[k : k + 4] for k in range(0, len(inputs), 4)]
-        (loss,) = term(*[t for x, y, *rest in parts for t in (x, y, x.roll(-1, 1), y.roll(-1, 1), *rest)])
-    else:
-        loss = TiledSum(tiles, _scalar).eagerly(inputs)
-    return loss.reshape(layers[0][0].shape[:-2])
-
-
-def _scalar(inputs: Tensors) -> list[Tensor]:
-    return [torch.zeros(len(inputs[0]), dtype=sum_dtype(inputs[0].device), device=inputs[0].device)]
+    return functions.linear_sweep(*bound[0]) if len(bound) == 1 else linear.estimate(bound)

@@ -11,7 +11,6 @@ from .autograd import functions
 from .distributed import global_mmd2
 from .joint import linear_estimate
 from .kernels import Kernel, or_default
-from .problem import compute_dtype
 
 
 def mmd2(
@@ -51,7 +50,7 @@ def mmd2(
     if estimator == "linear":
         if x_weights is not None or y_weights is not None:
             raise ValueError('estimator="linear" takes no x_weights or y_weights: use "biased" or "unbiased"')
-        return linear_estimate([(x, y, kernel)]).to(compute_dtype(x.dtype))
+        return linear_estimate([(x, y, kernel)])
     checks.pooled_rows(x.shape[-2] + y.shape[-2])
     unbiased = estimator == "unbiased"
     x, y = weights.clear_padding(x, x_weights), weights.clear_padding(y, y_weights)

@@ -38,6 +38,7 @@ class Spec(NamedTuple):
     unbiased: bool = False
     precise: bool = False  # return the loss in the sum dtype, as one part of a larger sum
     share: tuple[int, int] | None = None  # sweep only so many leading rows of x and of y, against all columns
+    linear: bool = False  # the linear estimator, over the pairs (i, i + 1) alone
 
 
 class Kind(IntEnum):

@@ -28,7 +28,7 @@ step build 70 "$python" setup.py build_ext --inplace --force || exit 1
 sanitizers=()
 for tool in memcheck racecheck; do
   PYTORCH_NO_CUDA_MEMORY_CACHING=1 step "$tool" 230 compute-sanitizer --tool "$tool" --error-exitcode 1 \
-    --kernel-name regex='mmd|streamed|make_falls|contract' \
+    --kernel-name regex='mmd|streamed|make_falls|contract|make_matrix' \
     "$python" -m tests.small_cases &
   sanitizers+=($!)
 done

@@ -6,7 +6,19 @@ from unittest import mock
 import pytest
 import torch
 
-from mmd_cuda import Energy, Gaussian, Laplace, Matern, MMDLoss, Polynomial, RationalQuadratic, kernel_matrix, mmd2
+from mmd_cuda import (
+    Energy,
+    Gaussian,
+    Laplace,
+    Matern,
+    MMDLoss,
+    Polynomial,
+    RationalQuadratic,
+    guassian_kernel,
+    kernel_matrix,
+    mmd2,
+    reference,
+)
 from mmd_cuda.backends import fused
 
 from . import truth
@@ -54,8 +66,26 @@ def test_the_linear_estimator(route, kernel):
     check_mmd2(*route.samples(31, 31), kernel, estimator="linear")
 
 
+@only("cpu", "small")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16])
+@pytest.mark.parametrize(("n", "d"), [(2, 1), (33, 300), (700, 9)])
+def test_the_linear_estimator_at_any_size(route, dtype, n, d):
+    check_mmd2(*route.samples(n, n, d, dtype), estimator="linear")
+
+
+@only("cpu", "small")
+def test_the_linear_estimator_on_a_batch_with_a_learned_kernel_and_one_fixed_side(route):
+    x, y = route.samples(40, 40, batch=(2,))
+    kernel, exact = (learned(Matern, dtype).to(x.device) for dtype in (x.dtype, torch.float64))
+    y, true_y = y.requires_grad_(), y.detach().double().requires_grad_()
+    mmd2(x, y, kernel, estimator="linear", batched=True).sum().backward()
+    sum(truth.mmd2(x[k].double(), true_y[k], exact, "linear") for k in range(2)).backward()
+    for ours, expected in zip([y, *kernel.parameters()], [true_y, *exact.parameters()], strict=True):
+        assert_near(ours.grad, expected.grad)
+
+
 def test_the_linear_estimator_in_tiles():
-    with mock.patch("mmd_cuda.joint.LINEAR_ENTRIES", 200):
+    with mock.patch("mmd_cuda.autograd.linear.ENTRIES", 200):
         check_mmd2(torch.randn(31, 4), torch.randn(31, 4), estimator="linear")
 
 
@@ -210,7 +240,7 @@ def test_a_state_dict_of_release_0_1_opens():
     assert_near(copy.deepcopy(loss)(x, y), truth.mmd2(x.double(), y.double(), Gaussian(4.0, (0.5, 2), (1, 2))), 1e-5)
 
 
-@only("cpu", "small", "tiled")
+@only("cpu", "small", "tiled", "wide")
 @each_kernel
 def test_kernel_matrix(route, kernel):
     x, y = route.samples(70, 131)
@@ -227,7 +257,40 @@ def test_kernel_matrix(route, kernel):
     )
 
 
-@only("cpu", "small", "tiled")
+@only("tiled", "wide")
+@pytest.mark.parametrize("square", [False, True])
+@pytest.mark.parametrize("use", ["plain", "transposed", "sum", "tiny", "huge", "log", "one close pair"])
+def test_a_matrix_of_many_tiles_takes_any_cotangent(route, square, use):
+    x, y = route.samples(260, 140)
+    weights = torch.randn(*((400, 400) if square else (260, 140)), device=x.device)
+    sigma = 2.0 if use == "log" else None  # the entries then span 20 orders of magnitude
+    if use == "one close pair":
+        y[7] = x[200] + 1e-4
+    reduce = {
+        "plain": lambda k: (k * weights).sum(),
+        "transposed": lambda k: (k.T * weights.T.contiguous()).sum(),
+        "sum": lambda k: k.sum(),
+        "tiny": lambda k: (k * weights).sum() * 1e-20,
+        "huge": lambda k: (k * weights).sum() * 1e20,
+        "log": lambda k: (k.log() * weights).sum(),
+        "one close pair": lambda k: k[200, 267 if square else 7],
+    }[use]
+
+    def exact(x, y):
+        return reference.guassian_kernel(x, y, fix_sigma=sigma)[(...,) if square else (slice(260), slice(260, None))]
+
+    def ours(x, y):
+        kernel = Gaussian(sigma or "mean", truth.LADDER)
+        return guassian_kernel(x, y, fix_sigma=sigma) if square else kernel_matrix(x, y, kernel)
+
+    with mock.patch("mmd_cuda.triton_kernels.wide.PANEL_TILES", 3):
+        values, gradient = ours(x, y), value_and_gradient(lambda *z: reduce(ours(*z)), x, y)[1]
+    assert_near(values, exact(x.double(), y.double()), 2e-6)
+    assert not square or torch.equal(values, values.T)
+    assert_near(gradient, value_and_gradient(lambda *z: reduce(exact(*z)), x, y, torch.float64)[1])
+
+
+@only("cpu", "small", "tiled", "wide")
 def test_kernel_matrix_with_a_learned_kernel_and_one_fixed_side(route):
     x, y = route.samples(20, 30)
     gradients = []

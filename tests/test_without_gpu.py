@@ -25,7 +25,7 @@ def run(module, *arguments, **variables):
 def compile_for(capability, *options):
     output = run("tests.no_gpu.compile_triton", capability, *options, PYTHONWARNINGS="error::UserWarning")
     rows = [json.loads(line) for line in output.splitlines()]
-    assert {row["kernel"] for row in rows} == {"streamed", "make_falls", "contract"}
+    assert {row["kernel"] for row in rows} >= {"streamed", "make_falls", "contract"}
     for row in rows:
         assert row["shared"] <= SHARED_KIB[capability] * 1024, row
         assert row["tensor_memory"] <= TENSOR_MEMORY_COLUMNS, row

@@ -13,8 +13,8 @@ BOOST = tl.constexpr(512.0)
 # The index of each field, in words of four bytes. Those of two are indexed by side, and VISITS by 2 * row + column.
 HIGH, LOW, NORMS, LIMITS, BOOSTED, SUMS, PULLS, WORKSPACE = map(tl.constexpr, range(6, 14))
 TILES, SWEPT_TILES, VISITS, GRADIENT = map(tl.constexpr, (14, 16, 18, 22))
-WIDTH, OPERAND_WIDTH, ROUNDS, IS_LADDER, PRODUCT_FACTOR, PULL_FACTOR, ALPHA = map(tl.constexpr, range(24, 31))
-RATIO, AMPLITUDE, STEEPNESS = map(tl.constexpr, (32, 96, 160))
+WIDTH, OPERAND_WIDTH, ROUNDS, IS_LADDER, PRODUCT_FACTOR, PULL_FACTOR, ALPHA, HEIGHT = map(tl.constexpr, range(24, 32))
+RATIO, AMPLITUDE, STEEPNESS, SIZE = map(tl.constexpr, (32, 96, 160, 224))
 
 
 @triton.jit

@@ -5,11 +5,10 @@ from functools import partial
 from typing import NamedTuple
 
 import triton
-from torch import Tensor
 
-from ..problem import Task
-from . import streamed, wide
-from .header import ALIGNMENT, TILE
+from ..problem import Kind, Task
+from . import matrices, streamed, wide
+from .header import TILE
 from .radial import LADDER
 from .tiles import Shape
 
@@ -17,18 +16,14 @@ from .tiles import Shape
 class Launcher(NamedTuple):
     operand_width: int
     workspace_bytes: int
-    launch: Callable[[int, Tensor, int, int], None]  # takes spans, scratch, a problem's bytes, and problems
+    launch: Callable[..., None]  # takes spans, scratch, a problem's stride in it, problems, and `Buffers.matrix`
 
 
 def launcher(task: Task, is_wide: bool, split: bool, capability: int) -> Launcher:
-    d, profile = task.features, task.spec.profile
-    width = triton.cdiv(d, wide.DEPTH.value) * wide.DEPTH.value if is_wide else max(16, triton.next_power_of_2(d))
+    d, profile, depth = task.features, task.spec.profile, matrices.DEPTH.value
+    width = triton.cdiv(d, depth) * depth if is_wide else max(16, triton.next_power_of_2(d))
     x_tiles, y_tiles, x_swept, y_swept = (triton.cdiv(rows, TILE.value) for rows in (*task.sizes, *task.rows))
     kernel = (LADDER.value if profile.is_ladder else int(profile.family), len(profile.scales), profile.moment)
     shape = Shape(capability, (x_tiles, y_tiles), (x_swept, y_swept), width, task.gradient, split, kernel)
-    launch = partial(wide.launch if is_wide else streamed.launch, shape)
-    return Launcher(
-        width,
-        wide.workspace_bytes(shape) if is_wide else 0,
-        lambda spans, scratch, size, problems: launch(spans, scratch, size // ALIGNMENT.value, problems),
-    )
+    module = matrices if task.kind == Kind.MATRIX else wide if is_wide else streamed
+    return Launcher(width, wide.workspace_bytes(shape) if module is wide else 0, partial(module.launch, shape))

@@ -5,16 +5,18 @@ import triton.language as tl
 
 
 @triton.jit
+def split_product(a_high: tl.tensor, a_low: tl.tensor, b_high: tl.tensor, b_low: tl.tensor) -> tl.tensor:
+    """Tensor cores truncate as they accumulate, so it starts from zero and takes its small terms first."""
+    return tl.dot(a_high, b_high, tl.dot(a_high, b_low, tl.dot(a_low, b_high)))
+
+
+@triton.jit
 def add_product(
     total: tl.tensor, a_high: tl.tensor, a_low: tl.tensor, b_high: tl.tensor, b_low: tl.tensor, SPLIT: tl.constexpr
 ) -> tl.tensor:
-    """`total + a @ b`; unless SPLIT, the low terms are not read.
-
-    Tensor cores truncate as they accumulate. So a split product starts from zero, takes its small terms first, and is
-    added to the total by ordinary rounding.
-    """
+    """`total + a @ b`; unless SPLIT, the low terms are not read."""
     if SPLIT:
-        total += tl.dot(a_high, b_high, tl.dot(a_high, b_low, tl.dot(a_low, b_high)))
+        total += split_product(a_high, a_low, b_high, b_low)
     else:
         total = tl.dot(a_high, b_high, total)
     return total

@@ -116,7 +116,7 @@ def streamed(
         sweep_span(problem, side, first, Y_GRADIENT, FAMILY, TERMS, MOMENT, SPLIT, ROWS, COLUMNS, FEATURES)
 
 
-def launch(shape: Shape, spans: int, scratch: Tensor, stride: int, problems: int) -> None:
+def launch(shape: Shape, spans: int, scratch: Tensor, stride: int, problems: int, matrix: None) -> None:
     tile = shape.tile("streamed")
     streamed[(sum(shape.swept_tiles) * TILE.value // tile.rows, spans, problems)](
         scratch,

@@ -2,7 +2,8 @@
 
 A *panel* is a like share of x's tiles and of y's, so that running sums stay as small as their result. The workspace
 holds, in this order: for each way (rows, then columns) and each tile, the tile's sums of values and of falls along
-every row of the panel; then the high and the low terms of the weighted falls. Nothing is added by atomics.
+every row of the panel; then the high and the low terms of the weighted falls; then, in a pullback, each tile's unit.
+Nothing is added by atomics.
 """
 
 import triton
@@ -11,12 +12,13 @@ from torch import Tensor
 
 from . import header
 from .header import BOOST, TILE, array, integer, real
-from .products import add_product, load_terms, pull_of, split
-from .radial import FAR, evaluate, off_diagonal
+from .matrices import DEPTH, distances, entries
+from .products import add_product, load_terms, pull_of, split, split_product
+from .radial import evaluate
 from .tiles import Shape
 
 PANEL_TILES = 64
-DEPTH = tl.constexpr(64)  # the operands' width is a multiple of this
+LARGEST_TERM = tl.constexpr(2.0**14)
 _SIZES = ["stride", "row_panel", "column_panel", "panels", "capacity"]
 
 
@@ -55,7 +57,14 @@ def workspace(problem: tl.tensor, capacity: tl.tensor) -> tuple[tl.tensor, tl.te
     return array(problem, header.WORKSPACE, tl.float32), high, high + length * length
 
 
-@triton.jit(do_not_specialize=_SIZES)
+@triton.jit
+def tile_units(problem: tl.tensor, capacity: tl.tensor) -> tl.tensor:
+    """What each tile of a pullback's falls is to be multiplied by."""
+    length = capacity * TILE
+    return array(problem, header.WORKSPACE, tl.float32) + (4 * capacity + length) * length
+
+
+@triton.jit(do_not_specialize=[*_SIZES, "batch_stride", "row_stride"])
 def make_falls(
     scratch: tl.tensor,
     stride: tl.tensor,
@@ -69,10 +78,15 @@ def make_falls(
     MOMENT: tl.constexpr,
     SPLIT: tl.constexpr,
     STEP: tl.constexpr,
+    cotangent: tl.tensor,
+    batch_stride: tl.tensor,
+    row_stride: tl.tensor,
+    column_stride: tl.tensor,
 ) -> None:
     """A program takes one pair of tiles: it stores `w_i w_j fall_ij`, and the sums of that and of `w k` both ways.
 
     Within one panel only the upper triangle is made. A pair that is too close turns its row's and column's sums to NaN.
+    A pullback gives a `cotangent`, whose entries take the place of `w_i w_j`.
     """
     problem = header.own_problem(scratch, stride)
     row_slot, column_slot, length = tl.program_id(1), tl.program_id(0), capacity * TILE
@@ -82,27 +96,10 @@ def make_falls(
     if (row_tile < 0) | (column_tile < 0) | ~is_needed | ((row_panel == column_panel) & (column_slot < row_slot)):
         return
 
-    high, low = array(problem, header.HIGH, tl.float16), array(problem, header.LOW, tl.float16)
-    width, within = integer(problem, header.OPERAND_WIDTH) // DEPTH * DEPTH, tl.arange(0, TILE)
-    at = within[:, None] * width + tl.arange(0, STEP)[None, :]
-    row_shift, column_shift = first_row.to(tl.int64) * width, first_column.to(tl.int64) * width
-    products = tl.zeros((TILE, TILE), tl.float32)
-    for feature in range(0, width, STEP):
-        a_high, a_low = load_terms(high + row_shift + feature, low + row_shift + feature, at, SPLIT)
-        b_high, b_low = load_terms(high + column_shift + feature, low + column_shift + feature, at, SPLIT)
-        products = add_product(products, a_high, a_low, b_high.T, b_low.T, SPLIT)
-
-    rows, columns, gap = first_row + within, first_column + within, first_column - first_row
-    norms, limits = array(problem, header.NORMS, tl.float32), array(problem, header.LIMITS, tl.float32)
-    t = products * real(problem, header.PRODUCT_FACTOR) + (
-        tl.load(norms + rows)[:, None] + tl.load(norms + columns)[None, :]
-    )
-    t = off_diagonal(t, gap, FAR)
-    too_close = tl.min(t, 1) < tl.load(limits + rows)
-    row_marks = tl.where(too_close, float("nan"), 0.0)
-    # Marking all columns for one row spares a reduction across the warps, and the repair takes whole strips anyway.
-    suspect = (tl.max(too_close.to(tl.int32)) != 0) | (tl.load(limits + columns) > FAR)
-    column_marks = tl.where(suspect, float("nan"), 0.0)
+    within, gap = tl.arange(0, TILE), first_column - first_row
+    rows, columns = first_row + within, first_column + within
+    t, too_close, suspect = distances(problem, first_row, first_column, SPLIT, STEP)
+    row_marks, column_marks = tl.where(too_close, float("nan"), 0.0), tl.where(suspect, float("nan"), 0.0)
     values, falls = evaluate(problem, t, gap, integer(problem, header.IS_LADDER) != 0, FAMILY, TERMS, MOMENT)
 
     sums, falls_high, falls_low = workspace(problem, capacity)
@@ -111,12 +108,29 @@ def make_falls(
     column_sums = sums + 2 * (way * capacity + row_slot) * length + column_slot * TILE + within
     boosted = array(problem, header.BOOSTED, tl.float32)
     row_weights, column_weights = tl.load(boosted + rows)[:, None], tl.load(boosted + columns)[None, :]
-    tl.store(row_sums, tl.sum(values * column_weights, 1) + row_marks)
-    tl.store(column_sums, tl.sum(values * row_weights, 0) + column_marks, columns != rows)
+    if cotangent is None:
+        row_marks += tl.sum(values * column_weights, 1)
+        column_marks += tl.sum(values * row_weights, 0)
+    else:  # one wrong fall would spoil the unit of the whole tile
+        row_marks = tl.where(tl.max(suspect.to(tl.int32)) != 0, float("nan"), row_marks)
+    tl.store(row_sums, row_marks)
+    tl.store(column_sums, column_marks, columns != rows)
     if GRADIENT:
-        falls = falls * column_weights * (row_weights / BOOST)
+        if cotangent is None:
+            falls = falls * column_weights * (row_weights / BOOST)
+        else:
+            own, other = row_tile * TILE + within[:, None], column_tile * TILE + within[None, :]
+            matrix = cotangent + tl.program_id(2).to(tl.int64) * batch_stride
+            # The packed rows of y lie past the matrix's last row, so only a square matrix counts both ways.
+            direct, has_direct = entries(problem, matrix, row_stride, column_stride, rows[:, None], other)
+            mirror, has_mirror = entries(problem, matrix, row_stride, column_stride, columns[None, :], own)
+            falls *= BOOST * (tl.load(direct, has_direct, 0.0) + tl.load(mirror, has_mirror, 0.0))
         tl.store(row_sums + length, tl.sum(falls, 1))
         tl.store(column_sums + length, tl.sum(falls, 0), columns != rows)
+        if cotangent is not None:  # it has any range, so each tile is scaled to fill that of float16
+            unit = tl.maximum(tl.max(tl.abs(falls)), 1e-30) / LARGEST_TERM
+            tl.store(tile_units(problem, capacity) + row_slot * capacity + column_slot, unit)
+            falls *= 1 / unit
         corner, place = (row_slot * length + column_slot) * TILE, within[:, None] * length + within[None, :]
         term_high, term_low = split(falls)
         tl.store(falls_high + corner + place, term_high)
@@ -135,6 +149,7 @@ def add_columns(
     features: tl.tensor,
     capacity: tl.tensor,
     TRANSPOSED: tl.constexpr,
+    SCALED: tl.constexpr,
     SPLIT: tl.constexpr,
     STEP: tl.constexpr,
 ) -> tl.tensor:
@@ -151,7 +166,11 @@ def add_columns(
         shift = (packed * TILE + column).to(tl.int64) * width
         b_high = tl.load(high + shift + at, inside, 0.0)
         b_low = tl.load(low + shift + at, inside, 0.0) if SPLIT else b_high
-        weighted = add_product(weighted, a_high, a_low, b_high, b_low, SPLIT)
+        if SCALED:
+            tile = column // TILE * capacity + slot if TRANSPOSED else slot * capacity + column // TILE
+            weighted += tl.load(tile_units(problem, capacity) + tile) * split_product(a_high, a_low, b_high, b_low)
+        else:
+            weighted = add_product(weighted, a_high, a_low, b_high, b_low, SPLIT)
     return weighted
 
 
@@ -164,6 +183,7 @@ def contract(
     panels: tl.tensor,
     capacity: tl.tensor,
     GRADIENT: tl.constexpr,
+    SCALED: tl.constexpr,
     SPLIT: tl.constexpr,
     FEATURES: tl.constexpr,
     STEP: tl.constexpr,
@@ -201,10 +221,10 @@ def contract(
                 middle = tl.minimum(tl.maximum(turn, start), stop)
                 weighted = tl.zeros((TILE, FEATURES), tl.float32)
                 weighted = add_columns(
-                    problem, weighted, slot, start, middle, packed, features, capacity, True, SPLIT, STEP
+                    problem, weighted, slot, start, middle, packed, features, capacity, True, SCALED, SPLIT, STEP
                 )
                 weighted = add_columns(
-                    problem, weighted, slot, middle, stop, packed, features, capacity, False, SPLIT, STEP
+                    problem, weighted, slot, middle, stop, packed, features, capacity, False, SCALED, SPLIT, STEP
                 )
                 fall_sums = tl.zeros((TILE,), tl.float64)
                 for part in range(start, stop):
@@ -234,13 +254,14 @@ def _panels(shape: Shape) -> tuple[int, int]:
 def workspace_bytes(shape: Shape) -> int:
     capacity = _panels(shape)[1]
     length = capacity * TILE.value
-    return 16 * capacity * length + 2 * length * length * any(shape.gradient) * (1 + shape.split)
+    return 16 * capacity * length + 2 * length * length * any(shape.gradient) * (1 + shape.split) + 4 * capacity**2
 
 
-def launch(shape: Shape, spans: int, scratch: Tensor, stride: int, problems: int) -> None:
+def launch(shape: Shape, spans: int, scratch: Tensor, stride: int, problems: int, cotangent: Tensor | None) -> None:
     (panels, capacity), gradient = _panels(shape), any(shape.gradient)
     first, second = shape.tile("make_falls"), shape.tile("contract")
     chunks = triton.cdiv(shape.operand_width, second.columns) if gradient else 1
+    matrix = (None,) * 4 if cotangent is None else (cotangent, *(0, *cotangent.stride())[-3:])
     for row_panel in range(panels):
         # The swept rows lead their sides, so once a panel has none, no later one has.
         if all(
@@ -249,7 +270,9 @@ def launch(shape: Shape, spans: int, scratch: Tensor, stride: int, problems: int
             return
         for column_panel in range(row_panel, panels):
             sizes = (scratch, stride, row_panel, column_panel, panels, capacity, gradient)
-            make_falls[(capacity, capacity, problems)](*sizes, *shape.kernel, shape.split, first.step, **first.options)
+            make_falls[(capacity, capacity, problems)](
+                *sizes, *shape.kernel, shape.split, first.step, *matrix, **first.options
+            )
             contract[(chunks, capacity * (1 + (row_panel != column_panel)), problems)](
-                *sizes, shape.split, second.columns, second.step, **second.options
+                *sizes, cotangent is not None, shape.split, second.columns, second.step, **second.options
             )

@@ -8,23 +8,13 @@ from typing import Any
 from torch import Tensor
 
 from ..backends import primitives
-from ..moments import moments, settle_bandwidth
 from ..problem import Operands, Spec, coefficients, compute_dtype, strips, upper_triangle
 from ..profiles import Family
-from . import formulas
+from . import formulas, linear
 from .first_order import Derivatives, matrix_derivatives, per_operand, scale, sweep_derivatives
-from .tiled import Part, Tensors, Tile, TiledSum
+from .tiled import Part, Tensors, Tile, TiledSum, scalar_zeros
 
 GRAPH_ENTRIES = 1 << 21  # pairs times terms in one tile: its second-order graph then takes about 200 MiB
-
-
-def settled(operands: Operands, spec: Spec) -> Operands:
-    """With one batch axis, samples in the compute dtype, and the bandwidth as a tensor."""
-    x, y = operands[:2]
-    dtype, bandwidth = compute_dtype(x.dtype), settle_bandwidth(operands, spec, moments(operands).spread)
-    operands = operands._replace(x=x.to(dtype), y=None if y is None else y.to(dtype), bandwidth=bandwidth)
-    parts: list[Any] = [tensor if tensor is None or x.ndim == 3 else tensor[None] for tensor in operands]
-    return Operands(*parts)
 
 
 def _cuts(inputs: Tensors, spec: Spec, row_side: int, column_side: int, half: bool) -> Iterator[tuple[slice, ...]]:
@@ -49,6 +39,8 @@ def _needed(derivatives: Derivatives, needs: Sequence[bool], x: Tensor) -> Tenso
 
 
 def sweep(operands: Operands, spec: Spec) -> Tensor:
+    if spec.linear:
+        return linear.estimate([(operands, spec)])
     assert operands.y is not None
     factors = coefficients(spec, operands.x.shape[-2], operands.y.shape[-2], operands.normalisers is not None)
     precise = spec._replace(precise=True)
@@ -76,11 +68,11 @@ def sweep(operands: Operands, spec: Spec) -> Tensor:
 
     total = TiledSum(
         tiles,
-        lambda inputs: [inputs[5].new_zeros(len(inputs[0]))],
+        scalar_zeros,
         lambda inputs: [primitives.sweep(Operands(*inputs), precise).loss],
         fused_pullback,
     )
-    (loss,) = total(*settled(operands, spec))
+    (loss,) = total(*formulas.settled(operands, spec))
     return loss.reshape(operands.x.shape[:-2]).to(loss.dtype if spec.precise else compute_dtype(operands.x.dtype))
 
 
@@ -113,7 +105,7 @@ def row_means(operands: Operands, spec: Spec) -> Tensor:
     total = TiledSum(
         tiles, lambda inputs: [inputs[5].new_zeros(len(inputs[0]), n)], partial(fused, [False]), fused_pullback
     )
-    inputs = settled(operands, spec)
+    inputs = formulas.settled(operands, spec)
     only_x = not any(tensor is not None and tensor.requires_grad for tensor in inputs[1:])
     return (total.eagerly(inputs, fused) if only_x else total(*inputs)[0]).reshape(operands.x.shape[:-1])
 
@@ -137,5 +129,5 @@ def matrix(operands: Operands, spec: Spec) -> Tensor:
         lambda inputs: [primitives.matrix(Operands(*inputs), spec)],
         fused_pullback,
     )
-    (values,) = total(*settled(operands, spec))
+    (values,) = total(*formulas.settled(operands, spec))
     return values if operands.x.ndim == 3 else values.squeeze(0)

@@ -5,16 +5,31 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..backends import primitives
-from ..moments import term_widths
-from ..problem import Operands, Spec, sum_dtype
+from ..moments import moments, settle_bandwidth, term_widths
+from ..problem import Operands, Spec, compute_dtype, sum_dtype
 from ..profiles import Family, Profile, origin, polynomial, radial
 
 _DISTANCES = Spec(Profile(Family.DISTANCE), bandwidth=1.0)
+
+
+def settled(operands: Operands, spec: Spec) -> Operands:
+    """With one batch axis, samples in the compute dtype, and the bandwidth as a tensor."""
+    x, y = operands[:2]
+    dtype, bandwidth = compute_dtype(x.dtype), settle_bandwidth(operands, spec, moments(operands).spread)
+    operands = operands._replace(x=x.to(dtype), y=None if y is None else y.to(dtype), bandwidth=bandwidth)
+    parts: list[Any] = [tensor if tensor is None or x.ndim == 3 else tensor[None] for tensor in operands]
+    return Operands(*parts)
+
+
+def flatten(layers: Sequence[tuple[Operands, Spec]]) -> list[Any]:
+    """Four tensors for each layer, with a batch axis: x, y, the settled bandwidth and the mix."""
+    return [part for layer in layers for ready in [settled(*layer)] for part in ready[:2] + ready[5:]]
 
 
 def of_distances(distances: Tensor, spec: Spec, bandwidth: Tensor, mix: Tensor | None, shifted: bool) -> Tensor:

@@ -27,6 +27,13 @@ def sweep(operands: Operands, spec: Spec) -> Tensor:
     return loss
 
 
+def linear_sweep(operands: Operands, spec: Spec) -> Tensor:
+    """The linear estimator. Only plain eager calls on a GPU have a fused kernel."""
+    spec = spec._replace(linear=True)
+    fuses = not is_traced(operands.x) and primitives.is_fused(operands, spec)
+    return (sweep if fuses else any_order.sweep)(operands, spec)
+
+
 def matrix(operands: Operands, spec: Spec) -> Tensor:
     if is_transformed():
         return any_order.matrix(operands, spec)

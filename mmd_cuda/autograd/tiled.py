@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from ..backends.choice import backend, forced
+from ..problem import sum_dtype
 from .first_order import scale
 from .modes import is_traced, is_transformed, savable, uncompiled
 
@@ -102,6 +103,11 @@ class TiledSum:
                     yield Tile(partial(_push, function, len(reads), active), reads + tangents, writes)
 
         return TiledSum(tiles, lambda inputs: self.zeros(inputs[:count]))
+
+
+def scalar_zeros(inputs: Tensors) -> list[Tensor]:
+    """The `zeros` of a sum that gives one number for each problem."""
+    return [torch.zeros(len(inputs[0]), dtype=sum_dtype(inputs[0].device), device=inputs[0].device)]
 
 
 def _gradients(outputs: Tensors, inputs: Tensors, cotangents: Tensors, graph: bool) -> Tensors:

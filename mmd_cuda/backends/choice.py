@@ -19,9 +19,10 @@ class Path(IntEnum):
     SMALL = 0
     FEW = 1
     TILED = 2
-    STREAMED = 3
-    WIDE = 4
-    BLOCKED = 5
+    LINEAR = 3
+    STREAMED = 4
+    WIDE = 5
+    BLOCKED = 6
 
     @property
     def backend(self) -> str:
@@ -34,6 +35,9 @@ SMALL_ROWS = 512  # the small path's shared memory holds this many columns
 SMALL_WORK = 1 << 27  # pairs times features, over the batch
 FEW_FEATURES = 8
 STREAMED_FEATURES = 128
+MATRIX_FEATURES = 16
+MATRIX_WORK = 1 << 29  # entries times features, over the batch
+INDEXED_ROWS = 1 << 30
 FLOAT16_SLOPES = 2.0**16  # the steepest term over the flattest
 
 forced: ContextVar[str | None] = ContextVar("mmd_cuda_backend", default=None)
@@ -62,21 +66,27 @@ def choose(task: Task, x: Tensor) -> tuple[Path, str]:
     obstacle = gpu.cuda_obstacle(x.device)
     if task.spec.profile.family == Family.POLYNOMIAL:
         obstacle = "Polynomial is not radial and has no fused kernel"
-    if name == "triton" and not obstacle and task.kind == Kind.SWEEP:
+    if task.spec.linear and sum(task.sizes) > INDEXED_ROWS:
+        obstacle = "the kernels count rows in 32 bits"
+    if name == "triton" and not (obstacle or task.spec.linear):
         obstacle = _tensor_core_obstacle(task, x.device)
         if not obstacle:
             return _tensor_core_path(task), "it was forced"
+        if task.kind != Kind.SWEEP:  # the median and second derivatives rest on exact matrices
+            obstacle = None
     if obstacle:
         if name:
             raise RuntimeError(f'backend("{name}") cannot serve this call: {obstacle}')
         return Path.BLOCKED, obstacle
 
-    rows, problems = sum(task.sizes), len(x) if x.ndim == 3 else 1
-    if rows <= TINY_ROWS or (rows <= SMALL_ROWS and problems * rows * rows * max(task.features, 64) <= SMALL_WORK):
+    if task.spec.linear:
+        return Path.LINEAR, "each row has only its neighbours"
+    (n, m), d, problems = task.sizes, task.features, len(x) if x.ndim == 3 else 1
+    if n + m <= TINY_ROWS or (n + m <= SMALL_ROWS and problems * (n + m) ** 2 * max(d, 64) <= SMALL_WORK):
         return Path.SMALL, "the batch is small, so launches are the whole cost"
-    if task.kind != Kind.SWEEP:
-        return Path.TILED, "each entry of a matrix needs exact differences"
-    if task.features <= FEW_FEATURES:
+    if task.kind != Kind.SWEEP and (d <= MATRIX_FEATURES or problems * n * (m or n) * d < MATRIX_WORK):
+        return Path.TILED, "the matrix is too little work to repay the launches of the tensor cores"
+    if d <= FEW_FEATURES:
         return Path.FEW, f"rows of up to {FEW_FEATURES} features fit in registers"
     obstacle = "it was forced" if name else _tensor_core_obstacle(task, x.device)
     if obstacle:
@@ -88,10 +98,12 @@ def _tensor_core_obstacle(task: Task, device: torch.device) -> str | None:
     profile = task.spec.profile
     if task.dtype == torch.float64:
         return "float64 needs exact differences"
+    if profile.family == Family.DISTANCE:
+        return "plain distances need exact differences"
     if max(profile.scales) / min(profile.scales) * max((1, *profile.parameters)) > FLOAT16_SLOPES:
         return "the kernel's slopes span more than float16 holds"
     return gpu.triton_obstacle(device)
 
 
 def _tensor_core_path(task: Task) -> Path:
-    return Path.STREAMED if task.features <= STREAMED_FEATURES else Path.WIDE
+    return Path.STREAMED if task.kind == Kind.SWEEP and task.features <= STREAMED_FEATURES else Path.WIDE

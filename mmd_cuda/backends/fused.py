@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..problem import Buffers, Operands, Task, sum_dtype
+from ..problem import Buffers, Kind, Operands, Task, sum_dtype
 from . import gpu
 from .batches import chunks
 from .choice import Path
@@ -16,6 +16,7 @@ SCRATCH_BYTES = 1 << 28  # a batch is cut where its problems together would need
 MOST_PROBLEMS = 1 << 15  # within the limit of a grid's second and third axis
 ONE_PRODUCT_ROWS = 128  # fewer on a side do not average out the rounding to float16
 ONE_PRODUCT_FEATURES = 1 << 14  # longer sums on tensor cores truncate too much
+ALIGNMENT = 256  # `kAlignment` in csrc/job.h
 _DTYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16)  # `Dtype` in csrc/job.h
 _NO_STRIDES = (0, 0, 0)
 
@@ -26,7 +27,7 @@ class _Job(NamedTuple):
     together: int  # problems in one run
     spans: int
     repairs_at: int
-    tensor_cores: Callable[[int, Tensor, int, int], None] | None
+    tensor_cores: Callable[..., None] | None
 
 
 @lru_cache(maxsize=1024)
@@ -63,7 +64,7 @@ def _needs_split(path: Path, task: Task) -> bool:
     """Whether the tensor cores take three products for float32 accuracy, or one."""
     if path < Path.STREAMED:
         return False
-    if min(task.sizes) < ONE_PRODUCT_ROWS or task.features > ONE_PRODUCT_FEATURES:
+    if task.kind != Kind.SWEEP or min(task.sizes) < ONE_PRODUCT_ROWS or task.features > ONE_PRODUCT_FEATURES:
         return True
     return task.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision != "tf32"
 
@@ -89,7 +90,7 @@ def _launch(job: _Job, task: Task, problems: int, operands: Operands, buffers: B
 
         def between() -> None:
             with gpu.selected(device):
-                tensor_cores(job.spans, scratch, job.size, problems)
+                tensor_cores(job.spans, scratch, job.size // ALIGNMENT, problems, matrix)
 
     job.run(
         problems,

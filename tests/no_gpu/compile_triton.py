@@ -15,14 +15,15 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from mmd_cuda.backends.primitives import sweep_task
-from mmd_cuda.problem import Spec
+from mmd_cuda.problem import Kind, Spec
 from mmd_cuda.profiles import DEFAULT_SCALES, Family, Profile
 from mmd_cuda.triton_kernels.launch import launcher
 
 LADDER = Profile(Family.GAUSSIAN, DEFAULT_SCALES, (1.0,) * 5)
 BOTH = (True, True)
-# features, split, gradient, profile
+# features, split, gradient, profile, and the kind if it is no sweep
 TABLE = [(d, split, BOTH, LADDER) for d in (64, 128, 256) for split in (True, False)]
+TABLE += [(256, True, BOTH, LADDER, kind) for kind in (Kind.MATRIX, Kind.PULLBACK)]
 VARIANTS = [
     (16, True, (True, False), Profile(Family.ENERGY)),
     (32, True, (False, False), LADDER),
@@ -33,7 +34,7 @@ VARIANTS = [
 ]
 
 
-def compiled(capability, d, split, gradient, profile, sizes=(300, 200)):
+def compiled(capability, d, split, gradient, profile, kind=Kind.SWEEP, sizes=(300, 200)):
     """The distinct kernels that one task launches."""
     kernels, run = {}, triton.JITFunction.run
 
@@ -51,7 +52,9 @@ def compiled(capability, d, split, gradient, profile, sizes=(300, 200)):
         mock.patch.object(triton.runtime.driver, "_active", driver),
         mock.patch.object(triton.JITFunction, "run", compile_only),
     ):
-        launcher(task, d > 128, split, capability).launch(1, torch.empty(16, dtype=torch.uint8), 256 * sizes[0], 1)
+        matrix = None if kind == Kind.SWEEP else torch.empty(sizes)
+        launch = launcher(task._replace(kind=kind), d > 128, split, capability).launch
+        launch(1, torch.empty(16, dtype=torch.uint8), sizes[0], 1, matrix)
     return kernels
 
 
