@@ -26,10 +26,10 @@ Task make_task(int path, int kind, int dtype, Pair size, int features, Pair rows
           {coefficient[0], coefficient[1], coefficient[2]}, row_sums};
 }
 
-Profile make_profile(int family, const std::vector<double>& scales, const std::vector<double>& amplitudes, double alpha,
-                     double epsilon, bool is_ladder, bool moment) {
+Profile make_profile(int family, const std::vector<double>& scales, const std::vector<double>& amplitudes,
+                     std::array<double, 3> parameter, double epsilon, bool is_ladder, bool moment) {
   if (scales.size() > kMaxTerms || scales.size() != amplitudes.size()) throw py::value_error("bad count of kernel terms");
-  Profile profile{Family(family), int(scales.size()), is_ladder, moment, alpha, epsilon, {}, {}};
+  Profile profile{Family(family), int(scales.size()), is_ladder, moment, {parameter[0], parameter[1], parameter[2]}, epsilon, {}, {}};
   std::copy(scales.begin(), scales.end(), profile.scale);
   std::copy(amplitudes.begin(), amplitudes.end(), profile.amplitude);
   return profile;
@@ -47,7 +47,7 @@ void run(Job job, int problems, std::pair<int, Address> place, Address scratch, 
   auto anything = [&](int k) { return at<void>(tensors[k]); };
   job.call = {problems, place.first, at<void>(place.second), at<char>(scratch), bandwidth,
               {anything(0), anything(1)}, {doubles(2), doubles(3)}, doubles(4), doubles(5), doubles(6),
-              anything(7), anything(8), doubles(9), anything(10), {strides[0], strides[1], strides[2]}, precise};
+              anything(7), anything(8), doubles(9), anything(10), {strides[0], strides[1], strides[2]}, precise, 0};
   begin(job);
   if (!between.is_none()) between();
   end(job);

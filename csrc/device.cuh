@@ -18,6 +18,7 @@ void launch_few(const Job& job);
 void launch_tiled(const Job& job);
 void launch_linear(const Job& job);
 void launch_matrix(const Job& job);
+void launch_median(const Job& job);
 void launch_finish(const Job& job);
 
 inline void check(cudaError_t error) {
@@ -34,6 +35,9 @@ inline void launch(void (*kernel)(Job), int64_t blocks, int threads, const Job& 
 }
 
 __host__ __device__ constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
+
+// The polynomial is not: its points keep their origin, its "spread" is about that, and no pair is too close.
+__host__ __device__ inline bool is_radial(const Job& job) { return job.profile.family != Family::kPolynomial; }
 
 // What one 16-byte load brings.
 template <class T>

@@ -38,7 +38,7 @@ static_assert(sizeof(Header) <= kHeaderBytes);
 // Bounds one term's fall where t is at least `nearest`.
 MMD_DEVICE double largest_fall(const Profile& profile, double nearest) {
   if (profile.family == Family::kLaplace || profile.family == Family::kEnergy) return 0.5 * rsqrt(nearest);
-  return profile.family == Family::kRationalQuadratic ? profile.alpha : profile.family == Family::kMatern32 ? 1.5 : 1;
+  return profile.family == Family::kRationalQuadratic ? profile.parameter[0] : profile.family == Family::kMatern32 ? 1.5 : 1;
 }
 
 // One thread calls it.
@@ -50,7 +50,7 @@ MMD_DEVICE void make_header(const Job& job, const Plan<float>& plan, const Censu
   header.boosted = layout.boosted / kAlignment, header.workspace = layout.workspace / kAlignment;
   header.sums = layout.sums / kAlignment, header.pulls = layout.pulls / kAlignment;
   header.width = layout.width, header.operand_width = layout.operand_width, header.rounds = layout.rounds;
-  header.is_ladder = plan.is_ladder, header.alpha = profile.alpha, header.height = plan.height, header.trusts_weights = true;
+  header.is_ladder = plan.is_ladder, header.alpha = profile.parameter[0], header.height = plan.height, header.trusts_weights = true;
   for (int block = 0; block < 3; ++block) header.coefficient[block] = plan.coefficient[block];
 #pragma unroll
   for (int side = 0; side < 2; ++side) {
@@ -65,7 +65,7 @@ MMD_DEVICE void make_header(const Job& job, const Plan<float>& plan, const Censu
   double stretch = power_of_two_below<float>(0x1p14 * rsqrt(spread * fmax(census.live[0] + census.live[1], 1.0)));
   double base_rate = plan.widest_rate * exponent_base(profile), steepest = 1, bound = 0;
   header.stretch = stretch, header.spread = spread * plan.widest_rate;
-  header.product_factor = -2 * base_rate / (stretch * stretch);
+  header.product_factor = (is_radial(job) ? -2 * base_rate : profile.parameter[1] / (plan.unit * plan.unit)) / (stretch * stretch);
   for (int s = 0; s < profile.terms; ++s) steepest = fmax(steepest, plan.rate[s] / base_rate);
   double nearest = kCuspGuard * fmin(header.spread, 1 / steepest), at_origin = largest_fall(profile, 0);
   header.slack = isfinite(at_origin) ? 1 / (steepest * fmax(at_origin, 1.0)) : -nearest;

@@ -7,8 +7,8 @@ namespace mmd {
 
 // The values of these four are those of the Python enums and tables of the same names.
 enum class Path : int { kSmall, kFew, kTiled, kLinear, kStreamed, kWide };
-enum class Kind : int { kSweep, kMatrix, kPullback };
-enum class Family : int { kGaussian, kLaplace, kMatern32, kMatern52, kRationalQuadratic, kEnergy, kDistance };
+enum class Kind : int { kSweep, kMatrix, kPullback, kMedian };
+enum class Family : int { kGaussian, kLaplace, kMatern32, kMatern52, kRationalQuadratic, kEnergy, kDistance, kPolynomial };
 enum class Dtype : int { kFloat32, kFloat64, kFloat16, kBfloat16 };
 
 constexpr int kMaxTerms = 64;
@@ -24,6 +24,7 @@ constexpr int kLinearRows = 32;      // of a block of `linear`
 constexpr int kAlignment = 256;      // bytes, of every part of the scratch memory
 constexpr int kHeaderBytes = 1024;
 constexpr int kPlanBytes = 2048;
+constexpr int kSelectionBytes = 17 << 10;
 
 // Arrays of two are indexed by side: x, then y.
 struct Task {
@@ -42,7 +43,8 @@ struct Profile {
   Family family;
   int terms;
   bool is_ladder, moment;
-  double alpha, epsilon, scale[kMaxTerms], amplitude[kMaxTerms];
+  double parameter[3];  // alpha; or degree, gamma and coef0
+  double epsilon, scale[kMaxTerms], amplitude[kMaxTerms];
 };
 
 // One problem's scratch memory. It starts with the header for Triton; the other offsets are in bytes.
@@ -58,6 +60,7 @@ struct Layout {
   int64_t plan, counters, losses;
   int64_t distances, tile_sums;                  // the small path
   int64_t moments, centre, points, weights;      // the other paths
+  int64_t selection;                             // the median
   int64_t sums, pulls;                           // [spans][swept rows][2 or width]
   int64_t high, low, norms, limits, boosted, workspace;  // the tensor cores
   int64_t bytes;
@@ -76,6 +79,7 @@ struct Call {
   void* matrix;  // or the cotangent, which need not be contiguous
   int64_t matrix_strides[3];
   bool precise;
+  int pass;  // of the median, from 1
 };
 
 struct Job {

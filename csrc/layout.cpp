@@ -69,6 +69,7 @@ Layout lay_out(const Task& task, int problems, int processors, int operand_width
   layout.weights = reserve(rows * element);
   layout.sums = reserve(layout.spans * sum_bytes);
   layout.pulls = reserve(layout.spans * pull_bytes);
+  layout.selection = reserve(task.kind == Kind::kMedian ? kSelectionBytes : 0);
   if (operand_width) {
     layout.high = reserve(rows * operand_width * 2);
     layout.low = reserve(split ? rows * operand_width * 2 : 0);

@@ -82,7 +82,7 @@ MMD_DEVICE double settle_row(const Job& job, const Plan<T>& plan, int side, int 
   const Task& task = job.task;
   double weight = row_weight<T>(job, side, row);
   sum -= plan.at_zero * (plan.total[other] - (side == other ? weight : 0));
-  if (!task.visits[side][other] || (plan.spread == 0 && weight != 0)) sum = 0;
+  if (!task.visits[side][other] || (plan.spread == 0 && weight != 0 && is_radial(job))) sum = 0;
   sum *= plan.height;
   int64_t slot = int64_t(blockIdx.y) * (task.rows[0] + task.rows[1]) + side * task.rows[0] + row;
   if (task.row_sums) job.call.row_sums[slot * 2 + other] = sum;

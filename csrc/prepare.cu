@@ -30,7 +30,7 @@ __global__ void __launch_bounds__(kThreads) sum_moments(MMD_JOB) {
   Row first = anchor_row(job);
   double sum = 0, squares = 0;
   if (c < d) {
-    double anchor = widen(features_of<Input>(job, first)[c]);
+    double anchor = is_radial(job) ? widen(features_of<Input>(job, first)[c]) : 0;
 #pragma unroll 4
     for (int i = chunk * kWarps + warp; i < job.task.size[0] + job.task.size[1]; i += chunks * kWarps) {
       Row row = pooled_row(job, i);
@@ -60,8 +60,8 @@ __global__ void __launch_bounds__(kThreads) plan_problem(MMD_JOB) {
     for (int chunk = 0; chunk < job.layout.moment_chunks; ++chunk) {
       sum += moments[chunk * 2 * d + c], squares += moments[(chunk * 2 + 1) * d + c];
     }
-    scratch<T>(job, job.layout.centre)[c] = T(widen(anchor[c]) + sum / live);
-    scatter += squares - sum * (sum / live);
+    scratch<T>(job, job.layout.centre)[c] = is_radial(job) ? T(widen(anchor[c]) + sum / live) : 0;
+    scatter += is_radial(job) ? squares - sum * (sum / live) : squares;
   }
   scatter = block_sum(scatter);
   if (threadIdx.x != 0) return;
@@ -107,6 +107,9 @@ MMD_DEVICE void pack_operands(const Job& job, const Input* features, float weigh
   scratch<float>(job, layout.norms)[slot] = matters ? norm : 2 * norm + header.spread * base;  // padding stays far
   scratch<float>(job, layout.limits)[slot] = matters ? limit : -INFINITY;
   scratch<float>(job, layout.boosted)[slot] = weight * kBoost;
+  if (is_radial(job)) return;
+  scratch<float>(job, layout.norms)[slot] = job.profile.parameter[2] / 2;  // so that t is gamma ab + coef0
+  scratch<float>(job, layout.limits)[slot] = -INFINITY;
 }
 
 // A warp copies one row, times the plan's unit. The wide path adds to its results, so they are cleared here.

@@ -72,7 +72,7 @@ template <Family kFamily, class T, int N>
 MMD_DEVICE void add_terms(const Profile& profile, const Plan<T>& plan, const T (&distance)[N], T (&value)[N], T (&fall)[N]) {
 #pragma unroll
   for (int k = 0; k < N; ++k) value[k] = fall[k] = 0;
-  T alpha = T(profile.alpha), farthest = T(sizeof(T) == 4 ? 1e30 : 1e300);  // so that 0 * t stays 0
+  T alpha = T(profile.parameter[0]), farthest = T(sizeof(T) == 4 ? 1e30 : 1e300);  // so that 0 * t stays 0
 #pragma unroll 1
   for (int s = 0; s < profile.terms; ++s) {
     T rate = plan.rate[s], amplitude = plan.amplitude[s], steepness = plan.steepness[s];

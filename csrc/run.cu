@@ -32,7 +32,8 @@ void end(const Job& job) {
   DeviceGuard guard(job.call.device);
   if (job.task.path == Path::kLinear) return launch_linear(job);
   if (job.task.kind == Kind::kMatrix) return launch_matrix(job);
-  job.task.path == Path::kFew ? launch_few(job) : launch_tiled(job);
+  if (job.task.kind == Kind::kMedian) return launch_median(job);
+  if (is_radial(job)) job.task.path == Path::kFew ? launch_few(job) : launch_tiled(job);
   launch_finish(job);
 }
 

@@ -1,7 +1,7 @@
 """The exact median of the squared distances in linear memory, with no host sync.
 
 Non-negative floats sort as their bit patterns do. Each pass over the pairs counts 16 more bits of those that match the
-answer's bits so far, and the counts give its next 16.
+answer's bits so far, and the counts give its next 16. `csrc/median.cu` does the same, 11 bits at a time.
 """
 
 import math
@@ -22,7 +22,9 @@ from .profiles import Family, Profile
 DIGIT = 16
 SIDE, CPU_SIDE = 2048, 1024  # of a tile; where there are several, the CPU's cache wants smaller ones
 ACCELERATOR_LANES = 64  # copies of the counts, so that neighbouring threads add to different addresses
+HEADROOM = 60  # bits from the unit of D up to the spread, which keep D in range beside an outlier too
 _DISTANCES = Spec(Profile(Family.DISTANCE))
+_FUSED = Spec(Profile(Family.DISTANCE, (2.0**-HEADROOM,)), precise=True)
 
 
 def median_bandwidth(operands: Operands, group: "dist.ProcessGroup | None" = None) -> Tensor:
@@ -39,11 +41,13 @@ def median_bandwidth(operands: Operands, group: "dist.ProcessGroup | None" = Non
 
 
 def _median(points: Tensor, live: Tensor | None, group: "dist.ProcessGroup | None") -> Tensor:
+    weights = None if live is None else live.to(sum_dtype(live.device))
+    if group is None and (fused := primitives.fused_median(Operands(points, None, weights), _FUSED)) is not None:
+        return fused
     *batch, rows, d = points.shape
     points, live = points.reshape(-1, rows, d), None if live is None else live.reshape(-1, rows)
     spread = moments(Operands(points, None, live)).spread
-    # A power of two keeps D exact. One well below the spread keeps it in range beside an outlier too.
-    unit = torch.exp2(torch.frexp(spread).exponent.to(spread.dtype) - 60)
+    unit = torch.exp2(torch.frexp(spread).exponent.to(spread.dtype) - HEADROOM)  # a power of two keeps D exact
     side = CPU_SIDE if points.is_cpu and rows > SIDE else SIDE
     medians = []
     for part in strips(0, len(points), max(1, 2 * side**2 // rows**2)):

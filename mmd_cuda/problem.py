@@ -45,6 +45,7 @@ class Kind(IntEnum):
     SWEEP = 0
     MATRIX = 1
     PULLBACK = 2  # the gradient of sum(cotangent * matrix)
+    MEDIAN = 3  # of the squared distances within x, in the place of the loss
 
 
 class Task(NamedTuple):

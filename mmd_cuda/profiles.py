@@ -110,9 +110,13 @@ def origin(profile: Profile) -> tuple[float, float]:
     return 0.0, math.inf
 
 
+def polynomial_parameters(profile: Profile, features: int) -> tuple[float, float, float]:
+    degree, gamma, coef0 = profile.parameters
+    return degree, gamma or 1 / features, coef0
+
+
 def polynomial(profile: Profile, products: Tensor, features: int, with_slope: bool) -> tuple[Tensor, Tensor | None]:
     """`(gamma * products + coef0) ** degree` and, if asked, its derivative in the products."""
-    degree, gamma, coef0 = profile.parameters
-    gamma = gamma or 1 / features
+    degree, gamma, coef0 = polynomial_parameters(profile, features)
     base = (products * gamma).add_(coef0)
     return base ** int(degree), (base ** int(degree - 1)).mul_(degree * gamma) if with_slope else None

@@ -24,6 +24,7 @@ def losses(x, y):
         + mmd2(*pair, Gaussian(), x_weights=weights.expand(2, -1), estimator="unbiased", batched=True).sum()
         + guassian_kernel(x, y).square().mean()
         + kernel_matrix(x, y).square().mean()
+        + mmd2(x[:150], y[:30], Gaussian("median"))
         + mmd2(x[:13], y[:13], estimator="linear")
     )
 

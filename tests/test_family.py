@@ -60,6 +60,24 @@ def test_polynomial(route, estimator, n):
         check_mmd2(*route.samples(n, n, 5), kernel, estimator=estimator)
 
 
+@only("streamed", "wide")
+@pytest.mark.parametrize("kernel", [Polynomial(), Polynomial(4, 0.3, 0.0), Polynomial(1)], ids=repr)
+@pytest.mark.parametrize("data", ["ordinary", "positive", "offset", "tiny", "large", "outlier", "zero", "two rows"])
+def test_kid_on_tensor_cores(route, kernel, data):
+    x, y = route.samples(*((2, 2) if data == "two rows" else (150, 70)))
+    change = {"positive": torch.abs, "offset": lambda z: z + 100, "tiny": lambda z: z * 1e-4}
+    change |= {"large": lambda z: z * 1e3, "zero": torch.zeros_like}
+    x, y = map(change.get(data, torch.clone), (x, y))
+    x[1] *= 100 if data == "outlier" else 1
+    weights, z = torch.rand(len(x), device=x.device), torch.cat([x, y]).double()
+    k0 = truth.matrix(z, z, kernel, z).abs().max()
+    for w in (None, weights):
+        expected = truth.mmd2(x.double(), y.double(), kernel, "unbiased", w)
+        assert abs(mmd2(x, y, kernel, estimator="unbiased", x_weights=w) - expected) <= 1e-5 * abs(expected) + 2e-7 * k0
+    x[0, 0] = torch.nan
+    assert mmd2(x, y, kernel, estimator="unbiased").isnan()
+
+
 @each_backend
 @each_kernel
 def test_the_linear_estimator(route, kernel):

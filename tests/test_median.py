@@ -13,7 +13,7 @@ from . import truth
 from .routes import only
 from .truth import assert_near
 
-routes = only("cpu", "accelerator", "small", "tiled")
+routes = only("cpu", "accelerator", "tiled")
 
 
 def small_tiles():
@@ -31,8 +31,9 @@ def test_the_median_is_the_dense_lower_median(route, dtype, n, m, scale, coarse)
     assert_near(bandwidth, truth.rule("median", torch.cat([x, y]).double()), 16 * torch.finfo(dtype).eps)
 
 
-def test_the_median_over_tiles_of_full_size():
-    x = torch.randn(2500, 4) + 1e3
+@only("cpu", "tiled")
+def test_the_median_over_tiles_of_full_size(route):
+    x = torch.randn(2500, 4, device=route.device) + 1e3
     assert_near(Gaussian("median").resolve(x).bandwidth, torch.pdist(x.double()).square().median(), 1e-6)
 
 
@@ -55,10 +56,12 @@ def test_a_batch_with_padding_over_several_tiles(route):
         assert_near(losses[k], truth.mmd2(x[k][weights[k] > 0].double(), y[k].double(), Gaussian("median")), 1e-5)
 
 
+@routes
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf])
 @pytest.mark.parametrize("rows", [10, 60])
-def test_nan_reaches_the_median(rows):
-    x = torch.randn(rows, 2)
-    x[3, 0] = torch.nan
+def test_nan_reaches_the_median(route, rows, bad):
+    x = torch.randn(rows, 2, device=route.device)
+    x[3, 0] = bad
     with small_tiles():
         assert Gaussian("median").resolve(x).bandwidth.isnan()
 

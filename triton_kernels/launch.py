@@ -7,6 +7,7 @@ from typing import NamedTuple
 import triton
 
 from ..problem import Kind, Task
+from ..profiles import Family
 from . import matrices, streamed, wide
 from .header import TILE
 from .radial import LADDER
@@ -23,7 +24,8 @@ def launcher(task: Task, is_wide: bool, split: bool, capability: int) -> Launche
     d, profile, depth = task.features, task.spec.profile, matrices.DEPTH.value
     width = triton.cdiv(d, depth) * depth if is_wide else max(16, triton.next_power_of_2(d))
     x_tiles, y_tiles, x_swept, y_swept = (triton.cdiv(rows, TILE.value) for rows in (*task.sizes, *task.rows))
-    kernel = (LADDER.value if profile.is_ladder else int(profile.family), len(profile.scales), profile.moment)
+    terms = int(profile.parameters[0]) if profile.family == Family.POLYNOMIAL else len(profile.scales)
+    kernel = (LADDER.value if profile.is_ladder else int(profile.family), terms, profile.moment)
     shape = Shape(capability, (x_tiles, y_tiles), (x_swept, y_swept), width, task.gradient, split, kernel)
     module = matrices if task.kind == Kind.MATRIX else wide if is_wide else streamed
     return Launcher(width, wide.workspace_bytes(shape) if module is wide else 0, partial(module.launch, shape))

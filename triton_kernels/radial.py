@@ -15,6 +15,7 @@ LAPLACE = tl.constexpr(int(Family.LAPLACE))
 MATERN_3_2 = tl.constexpr(int(Family.MATERN_3_2))
 MATERN_5_2 = tl.constexpr(int(Family.MATERN_5_2))
 RATIONAL_QUADRATIC = tl.constexpr(int(Family.RATIONAL_QUADRATIC))
+POLYNOMIAL = tl.constexpr(int(Family.POLYNOMIAL))  # `t` is its base and TERMS its degree; it has no falls
 MINUS_LOG2_E = tl.constexpr(-1.4426950408889634)
 FAR = tl.constexpr(1e30)  # stands in on the diagonal, which counts in no sum and is no close pair
 UNROLLED_TERMS = tl.constexpr(8)  # a loop over terms would keep the loop around it from being pipelined
@@ -127,6 +128,10 @@ def evaluate(
             values, falls = ladder(t)
         else:
             values, falls = add_terms(problem, t, GAUSSIAN, TERMS, MOMENT)
+    elif FAMILY == POLYNOMIAL:
+        values, falls = t, tl.zeros_like(t)
+        for _ in tl.static_range(TERMS - 1):
+            values *= t
     else:
         values, falls = add_terms(problem, t, FAMILY, TERMS, MOMENT)
     if FAMILY > GAUSSIAN or MOMENT:

@@ -37,6 +37,7 @@ FEW_FEATURES = 8
 STREAMED_FEATURES = 128
 MATRIX_FEATURES = 16
 MATRIX_WORK = 1 << 29  # entries times features, over the batch
+FUSED_DEGREE = 4  # a power magnifies the rounding of its base
 INDEXED_ROWS = 1 << 30
 FLOAT16_SLOPES = 2.0**16  # the steepest term over the flattest
 
@@ -64,8 +65,10 @@ def choose(task: Task, x: Tensor) -> tuple[Path, str]:
     if name == "torch":
         return Path.BLOCKED, "it was forced"
     obstacle = gpu.cuda_obstacle(x.device)
-    if task.spec.profile.family == Family.POLYNOMIAL:
-        obstacle = "Polynomial is not radial and has no fused kernel"
+    if task.spec.profile.family == Family.POLYNOMIAL and not obstacle:
+        obstacle = _polynomial_obstacle(task, x.device, name)
+        if not obstacle:
+            return _tensor_core_path(task), "a polynomial needs only products"
     if task.spec.linear and sum(task.sizes) > INDEXED_ROWS:
         obstacle = "the kernels count rows in 32 bits"
     if name == "triton" and not (obstacle or task.spec.linear):
@@ -81,6 +84,8 @@ def choose(task: Task, x: Tensor) -> tuple[Path, str]:
 
     if task.spec.linear:
         return Path.LINEAR, "each row has only its neighbours"
+    if task.kind == Kind.MEDIAN:
+        return Path.TILED, "the median needs exact differences"
     (n, m), d, problems = task.sizes, task.features, len(x) if x.ndim == 3 else 1
     if n + m <= TINY_ROWS or (n + m <= SMALL_ROWS and problems * (n + m) ** 2 * max(d, 64) <= SMALL_WORK):
         return Path.SMALL, "the batch is small, so launches are the whole cost"
@@ -94,13 +99,21 @@ def choose(task: Task, x: Tensor) -> tuple[Path, str]:
     return _tensor_core_path(task), "there are enough rows and features to fill the tensor cores"
 
 
+def _polynomial_obstacle(task: Task, device: torch.device, name: str | None) -> str | None:
+    is_kid = task.kind == Kind.SWEEP and task.spec.unbiased and not (any(task.gradient) or task.row_sums)
+    if name == "cuda" or not is_kid or task.spec.profile.parameters[0] > FUSED_DEGREE:
+        return f"Polynomial is fused only in Triton, unbiased, without gradient and up to degree {FUSED_DEGREE}"
+    return _tensor_core_obstacle(task, device)
+
+
 def _tensor_core_obstacle(task: Task, device: torch.device) -> str | None:
     profile = task.spec.profile
     if task.dtype == torch.float64:
         return "float64 needs exact differences"
     if profile.family == Family.DISTANCE:
         return "plain distances need exact differences"
-    if max(profile.scales) / min(profile.scales) * max((1, *profile.parameters)) > FLOAT16_SLOPES:
+    alpha = profile.parameters if profile.family == Family.RATIONAL_QUADRATIC else ()
+    if max(profile.scales) / min(profile.scales) * max((1, *alpha)) > FLOAT16_SLOPES:
         return "the kernel's slopes span more than float16 holds"
     return gpu.triton_obstacle(device)
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ..problem import Buffers, Kind, Operands, Task, sum_dtype
+from ..profiles import Family, polynomial_parameters
 from . import gpu
 from .batches import chunks
 from .choice import Path
@@ -38,14 +39,16 @@ def _job(path: Path, task: Task, split: bool, problems: int, device: torch.devic
         from ..triton_kernels.launch import launcher
 
         operand_width, workspace_bytes, tensor_cores = launcher(task, path == Path.WIDE, split, card.capability)
-    alpha = profile.parameters[0] if profile.parameters else 1.0
+    parameters = (
+        polynomial_parameters(profile, task.features) if profile.family == Family.POLYNOMIAL else profile.parameters
+    )
     job = extension.Job(
         extension.Task(path, task.kind, _DTYPES.index(task.dtype), *task[3:]),
         extension.Profile(
             profile.family,
             profile.scales,
             profile.amplitudes,
-            alpha,
+            (*parameters, 1.0, 1.0, 1.0)[:3],
             profile.epsilon,
             profile.is_ladder,
             profile.moment,

@@ -82,9 +82,18 @@ def pullback(
     return buffers.gradient
 
 
+def fused_median(operands: Operands, spec: Spec) -> Tensor | None:
+    """The median rule's value on the rows of x, or None where no fused kernel serves."""
+    x = operands.x
+    task = _matrix_task(Kind.MEDIAN, operands, spec, (False, False))
+    if choose(task, x)[0] == Path.BLOCKED:
+        return None
+    return _run(task, operands, Buffers(x.new_empty(x.shape[:-2], dtype=sum_dtype(x.device)))).loss
+
+
 def _matrix_task(kind: Kind, operands: Operands, spec: Spec, gradient: tuple[bool, bool]) -> Task:
     (n, d), m = operands.x.shape[-2:], 0 if operands.y is None else operands.y.shape[-2]
-    on_x, on_y = (1, 0) if kind == Kind.MATRIX else map(int, gradient)
+    on_x, on_y = map(int, gradient) if kind == Kind.PULLBACK else (1, 0)
     visits = ((0, on_x), (on_y, 0)) if m else ((1, 0), (0, 0))
     return Task(kind, spec, operands.x.dtype, (n, m), d, (n * on_x, m * on_y), gradient, visits, (0.5, 0.5, 0.5), False)
 

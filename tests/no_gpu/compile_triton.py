@@ -25,6 +25,7 @@ BOTH = (True, True)
 TABLE = [(d, split, BOTH, LADDER) for d in (64, 128, 256) for split in (True, False)]
 TABLE += [(256, True, BOTH, LADDER, kind) for kind in (Kind.MATRIX, Kind.PULLBACK)]
 VARIANTS = [
+    (256, True, (False, False), Profile(Family.POLYNOMIAL, parameters=(3.0, 0.0, 1.0))),
     (16, True, (True, False), Profile(Family.ENERGY)),
     (32, True, (False, False), LADDER),
     (32, False, BOTH, Profile(Family.RATIONAL_QUADRATIC, parameters=(2.0,))),

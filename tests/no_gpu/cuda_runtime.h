@@ -142,7 +142,8 @@ T __shfl_xor_sync(unsigned, T value, int lanes) {
   return value;
 }
 
-inline int atomicAdd(int* at, int value) { return std::exchange(*at, *at + value); }
+template <class T>
+T atomicAdd(T* at, T value) { return std::exchange(*at, *at + value); }
 inline int atomicMin(int* at, int value) { return std::exchange(*at, min(*at, value)); }
 inline double __ldcg(const double* at) { return *at; }
 inline double rsqrt(double x) { return 1 / sqrt(x); }
