@@ -46,7 +46,8 @@ def arguments(device="cpu"):
 def test_against_finite_differences_over_several_tiles(name):
     with (
         mock.patch.object(any_order, "GRAPH_ENTRIES", 40),
-        mock.patch.multiple(joint, CPU_SIDE=4, LINEAR_ENTRIES=12),
+        mock.patch.object(joint, "CPU_SIDE", 4),
+        mock.patch("mmd_cuda.autograd.linear.ENTRIES", 12),
         mock.patch("mmd_cuda.evaluation.STORED_PAIRS", 0),
     ):
         assert gradcheck(FUNCTIONS[name], arguments(), check_forward_ad=True, fast_mode=True)
