@@ -17,7 +17,7 @@ def step(x, y):
     weights, labels = x[:, 0].abs(), x[:, 0].long().clamp(0, 1)
     learned = mmd2(x, y, Gaussian(y[0, 0].abs() + 9, (1, 2), y[1, :2].abs()), x_weights=weights, estimator="unbiased")
     others = mmd_cuda.lmmd(x, y, labels, y.abs()) + mmd_cuda.jmmd([x], [y]) + mmd_cuda.witness(x, y, x).sum()
-    others = others + get_MMD(x, y, fix_sigma=torch.tensor(9.0))
+    others = others + get_MMD(x, y, fix_sigma=torch.tensor(9.0)) + mmd2(x[: len(y)], y, estimator="linear")
     return get_MMD(x, y) + mmd2(x, y, Gaussian("median")) + learned + others + mmd_cuda.guassian_kernel(x, y).mean()
 
 
@@ -73,12 +73,26 @@ def test_more_than_two_billion_pairs(route, shift):
     assert (gradient - true_gradient).norm() <= 2e-5 * max(true_gradient.norm(), 5 / ((2 * route.d) ** 0.5 * m))
 
 
-def test_a_matrix_of_more_than_two_billion_entries():
+@only("tiled", "wide")
+def test_a_matrix_of_more_than_two_billion_entries(route):
     if torch.cuda.mem_get_info()[0] < 20 << 30:
         pytest.skip("needs 20 GiB")
-    x, y = torch.randn(2, 23_200, 4, device="cuda")
-    corner = mmd_cuda.guassian_kernel(x, y, fix_sigma=8.0)[-50:, -50:]
-    assert_near(corner, mmd_cuda.reference.guassian_kernel(y[-50:-9].double(), y[-9:].double(), fix_sigma=8.0), 1e-6)
+    x, y = torch.randn(2, 23_200, route.d, device="cuda")
+    corner = mmd_cuda.guassian_kernel(x, y, fix_sigma=80.0)[-50:, -50:]
+    assert_near(corner, mmd_cuda.reference.guassian_kernel(y[-50:-9].double(), y[-9:].double(), fix_sigma=80.0), 1e-6)
+
+
+def test_large_matrices_and_their_gradients_on_the_automatic_path():
+    x, y = torch.randn(2, 5000, 200, device="cuda")
+    weights = torch.randn(10_000, 10_000, device="cuda")
+
+    def total(x, y):
+        return (mmd_cuda.guassian_kernel(x, y) * weights).sum() + mmd_cuda.kernel_matrix(x, y).square().sum()
+
+    with mmd_cuda.backend("torch"):
+        expected = value_and_gradient(total, x, y, torch.float64)
+    for actual, exact in zip(value_and_gradient(total, x, y), expected, strict=True):
+        assert_near(actual, exact)
 
 
 def test_the_call_after_a_real_out_of_memory_works():
