@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
@@ -102,7 +102,7 @@ class ReferenceMMD(nn.Module):
             derived.versions[:] = versions
         return True
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "ReferenceMMD":
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         super()._apply(sparing(fn, [self.weights]), recurse)
         if not self._is_current():
             self._derived = self._derive(self.reference.dtype)

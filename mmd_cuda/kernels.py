@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Callable, Iterable
 from functools import partial
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, Self
 
 import torch
 import torch.distributed as dist
@@ -16,7 +16,6 @@ from .moments import moments
 from .problem import Operands, Spec, compute_dtype, sum_dtype
 from .profiles import DEFAULT_SCALES, Family, Profile
 
-Self = TypeVar("Self", bound="Kernel")
 Numbers = Iterable[float] | Tensor
 MAX_DEGREE = 64
 
@@ -46,7 +45,7 @@ class Kernel(nn.Module):
         bandwidth = getattr(self, "bandwidth", None)
         return bandwidth if isinstance(bandwidth, str) else None
 
-    def _apply(self: Self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         return super()._apply(settings.sparing(fn, self.buffers()), recurse)
 
     def bind(self, operands: Operands, group: "dist.ProcessGroup | None" = None) -> tuple[Operands, Spec]:
@@ -56,7 +55,7 @@ class Kernel(nn.Module):
         """
         raise NotImplementedError
 
-    def resolve(self: Self, x: Tensor, y: Tensor | None = None) -> Self:
+    def resolve(self, x: Tensor, y: Tensor | None = None) -> Self:
         """A copy whose `bandwidth`, if that is a rule, is the rule's value on the pooled sample."""
         graph = {id(tensor): tensor for tensor in self.buffers() if not tensor.is_leaf}  # these cannot be deep-copied
         return copy.deepcopy(self, graph)
@@ -121,7 +120,7 @@ class RadialKernel(Kernel):
             return operands, spec
         return with_bandwidth("bandwidth", bandwidth, operands._replace(bandwidth=None), spec)
 
-    def resolve(self: Self, x: Tensor, y: Tensor | None = None) -> Self:
+    def resolve(self, x: Tensor, y: Tensor | None = None) -> Self:
         kernel: Any = Kernel.resolve(self, x, y)
         x, other = checks.samples(x, x if y is None else y)
         checks.pooled_rows(len(x) + (0 if y is None else len(other)))

@@ -1,7 +1,7 @@
 """The general MMD loss, as a function and as a module."""
 
 import copy
-from typing import Any
+from typing import Any, Self
 
 import torch.distributed as dist
 from torch import Tensor, nn
@@ -88,7 +88,7 @@ class MMDLoss(nn.Module):
             group=self.group,
         )
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "MMDLoss":
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         """A copy shares the process group, which cannot be copied."""
         twin = memo[id(self)] = type(self).__new__(type(self))
         memo[id(self.group)] = self.group

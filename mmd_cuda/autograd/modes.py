@@ -3,13 +3,12 @@
 import sys
 from collections.abc import Callable, Iterable
 from functools import wraps
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-Function = TypeVar("Function", bound=Callable[..., Any])
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 
@@ -34,7 +33,7 @@ def savable(tensors: Iterable[Tensor | None]) -> list[Any]:
     return [tensor.clone() if tensor is not None and tensor.is_inference() else tensor for tensor in tensors]
 
 
-def uncompiled(function: Function) -> Function:
+def uncompiled[Function: Callable[..., Any]](function: Function) -> Function:
     """`torch.compiler.disable`, but without importing the compiler, which takes seconds."""
 
     @wraps(function)
