@@ -8,12 +8,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import mmd_cuda
-from mmd_cuda import Gaussian, explain, get_MMD
+from mmd_cuda import Gaussian, explain, get_MMD, kernel_matrix
 from mmd_cuda.backends import fused
 
 from .hard_inputs import HARD_INPUTS
 from .routes import few_processors, in_float64, only
-from .truth import LADDER, check_get_mmd, check_mmd2, value_and_gradient
+from .truth import LADDER, assert_near, check_get_mmd, check_mmd2, matrix, value_and_gradient
 
 
 @pytest.mark.parametrize(("n", "m"), [(1, 1), (1, 9), (7, 3), (33, 64), (128, 127), (129, 256)])
@@ -76,6 +76,27 @@ def test_tf32_takes_one_product(route, tf32, case):
 def test_hard_inputs(route, case):
     x, y, options = HARD_INPUTS[case](*route.samples(100, 60))
     check_get_mmd(x, y, **options)
+
+
+@only("cpu", "small")
+@pytest.mark.parametrize("case", HARD_INPUTS)
+def test_the_linear_estimator_on_hard_inputs(route, case):
+    x, y, options = HARD_INPUTS[case](*route.samples(60, 60))
+    check_mmd2(x, y, Gaussian(options.get("fix_sigma", "mean"), LADDER), estimator="linear")
+
+
+@only("tiled", "wide")
+@pytest.mark.parametrize("case", HARD_INPUTS)
+def test_a_matrix_and_its_pullback_on_hard_inputs(route, case):
+    x, y, options = HARD_INPUTS[case](*route.samples(130, 40))
+    kernel, cotangent = Gaussian(options.get("fix_sigma", "mean"), LADDER), torch.randn(130, len(y), device=x.device)
+
+    def exact(x, y):
+        return matrix(x, y, kernel, torch.cat([x, y]))
+
+    assert (kernel_matrix(x, y, kernel) - exact(x.double(), y.double())).abs().max() <= 2e-6 * len(LADDER)
+    gradient = value_and_gradient(lambda x, y: (kernel_matrix(x, y, kernel) * cotangent).sum(), x, y)[1]
+    assert_near(gradient, value_and_gradient(lambda x, y: (exact(x, y) * cotangent).sum(), x, y, torch.float64)[1])
 
 
 @only("cpu")
