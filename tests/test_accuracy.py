@@ -8,8 +8,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import mmd_cuda
+from bench.cases import Shape
+from bench.truth import ladder_loss
 from mmd_cuda import Gaussian, explain, get_MMD, kernel_matrix
 from mmd_cuda.backends import fused
+from mmd_cuda.backends.blocked import tiles
 
 from .hard_inputs import HARD_INPUTS
 from .routes import few_processors, in_float64, only
@@ -101,9 +104,21 @@ def test_a_matrix_and_its_pullback_on_hard_inputs(route, case):
 
 @only("cpu")
 @pytest.mark.parametrize("case", HARD_INPUTS)
-def test_hard_inputs_over_several_strips(route, case):
-    x, y, options = HARD_INPUTS[case](*route.samples(600, 130, 6))
-    check_get_mmd(x, y, **options)
+@pytest.mark.parametrize(("n", "m"), [(190, 130), (300, 60)])
+def test_hard_inputs_over_several_strips(route, case, n, m):
+    x, y, options = HARD_INPUTS[case](*route.samples(n, m, 6))
+    with mock.patch.object(tiles, "CPU_SIDE", 64):
+        check_get_mmd(x, y, **options)
+
+
+@only("cpu")
+@pytest.mark.parametrize(("n", "m"), [(3000, 4111), (512, 9000)])
+def test_large_samples_of_one_distribution(route, n, m):
+    """The pulls of x and of y cancel but for 1 / sqrt(n), which magnifies every rounding."""
+    x, y = torch.randn(n, 1, requires_grad=True), torch.randn(m, 1, requires_grad=True)
+    _, exact, stride = ladder_loss((x, y), Shape(n, m, 1))
+    gradients = torch.autograd.grad(get_MMD(x, y), (x, y))
+    assert_near(torch.cat([gradient[::stride] for gradient in gradients]), torch.cat(exact))
 
 
 @only("cpu")

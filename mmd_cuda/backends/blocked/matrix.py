@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ...problem import Buffers, Task, strips, upper_triangle
 from .cloud import Cloud
-from .sweep import store_gradient
+from .pulls import Pulls
 from .tiles import Tile, open_tile, tile_side
 
 
@@ -42,13 +42,13 @@ def matrix(task: Task, cloud: Cloud, buffers: Buffers, ready: Iterable[Block] = 
 def pullback(task: Task, cloud: Cloud, buffers: Buffers, ready: Iterable[Block] = ()) -> None:
     cotangent, square = buffers.matrix, not task.sizes[1]
     assert cotangent is not None and buffers.gradient is not None
-    pulls = cotangent.new_zeros(len(cotangent), sum(task.sizes), task.features, dtype=cloud.dtype)
+    pulls = Pulls(task, cloud, buffers.gradient, cloud.dtype)
     for tile, columns, mirrored, _, falls in ready or blocks(task, cloud, with_fall=True):
         assert falls is not None
         weights = cotangent[:, tile.rows, columns]
         falls = falls * (weights + cotangent[:, columns, tile.rows].mT if square else weights)
         if task.gradient[0]:
-            pulls[:, tile.rows].add_(tile.pull(falls, on_columns=False))
+            tile.pull(falls, False, pulls)
         if mirrored or task.gradient[1]:
-            pulls[:, tile.columns].add_(tile.pull(falls, on_columns=True))
-    store_gradient(task, pulls.mul_(cloud.cast(cloud.gain / 2)), buffers.gradient)
+            tile.pull(falls, True, pulls)
+    pulls.store(cloud.gain / 2)

@@ -18,9 +18,11 @@ def product(a: Tensor, b: Tensor) -> Tensor:
     return _onednn(a, b)
 
 
-def add_product(total: Tensor, a: Tensor, b: Tensor, alpha: float) -> Tensor:
+def add_product(total: Tensor, a: Tensor, b: Tensor, alpha: float = 1) -> Tensor:
     """`total + alpha * a @ b`, in place."""
-    return total.add_(product(a, b), alpha=alpha) if _suits_onednn(a, b) else total.baddbmm_(a, b, alpha=alpha)
+    if total.dtype != a.dtype or _suits_onednn(a, b):
+        return total.add_(product(a, b), alpha=alpha)
+    return total.baddbmm_(a, b, alpha=alpha)
 
 
 def _suits_onednn(a: Tensor, b: Tensor) -> bool:

@@ -8,10 +8,12 @@ from torch import Tensor
 from ...problem import Buffers, Operands, Task, strips, sum_dtype
 from ...profiles import Family
 from .cloud import Cloud
+from .pulls import Pulls
 from .tiles import Tile, open_tile, tile_side
 
 ONE_TILE_ROWS = 512  # up to here the count of calls costs more than symmetry saves
-LONG_SUM_ROWS = 4096  # beyond, a float32 sum over strips would lose what x and y do not cancel
+LOPSIDED = 4  # beyond this ratio of sizes the sides do not interleave, and float32 would lose what they do not cancel
+GOLDEN_RATIO = (1 + 5**0.5) / 2
 PairWeights = tuple[Tensor, Tensor, Tensor]  # c w_i w_j in the tile's dtype, as a column in the sum dtype, and summed
 
 
@@ -22,7 +24,10 @@ def sweep(task: Task, cloud: Cloud, buffers: Buffers) -> None:
     ):
         return _one_tile(task, cloud, buffers)
     n, (by_side, coefficients) = task.sizes[0], _weighting(task, cloud.operands, cloud.weights)
-    sums, pulls = _strip_pairs(task, cloud, by_side, coefficients)
+    dtype = by_side.dtype if max(task.sizes) > LOPSIDED * min(task.sizes) else cloud.dtype
+    pulls = None if buffers.gradient is None else Pulls(task, cloud, buffers.gradient, dtype)
+    largest = coefficients.abs().amax((1, 2), keepdim=True)
+    sums = _strip_pairs(task, cloud, coefficients / largest, pulls)
     weights = by_side.sum(2, keepdim=True)
     sums -= cloud.at_zero * (by_side.sum(1, keepdim=True) - by_side)
     sums.masked_fill_((weights != 0) & (cloud.spread == 0), 0).mul_(cloud.height)
@@ -37,18 +42,8 @@ def sweep(task: Task, cloud: Cloud, buffers: Buffers) -> None:
     buffers.loss.copy_(blocks.sum((1, 2)))
     if buffers.row_sums is not None:
         buffers.row_sums.copy_(sums)
-    if buffers.gradient is not None and pulls is not None:
-        pulls *= (cloud.gain * weights).to(pulls.dtype)
-        store_gradient(task, pulls, buffers.gradient)
-
-
-def store_gradient(task: Task, pooled: Tensor, gradient: Tensor) -> None:
-    """Copy the swept rows of the sides that want a gradient."""
-    n, (x_rows, y_rows) = task.sizes[0], (rows * wanted for rows, wanted in zip(task.rows, task.gradient, strict=True))
-    if gradient.shape == pooled.shape:
-        gradient.copy_(pooled)
-    else:
-        gradient[:, :x_rows], gradient[:, x_rows:] = pooled[:, :x_rows], pooled[:, n : n + y_rows]
+    if pulls is not None:
+        pulls.store(cloud.gain * weights * largest)
 
 
 def _weighting(task: Task, operands: Operands, weights: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -83,7 +78,7 @@ def _uniform_pair_weights(task: Task, dtype: torch.dtype) -> PairWeights:
 
 
 def _one_tile(task: Task, cloud: Cloud, buffers: Buffers) -> None:
-    operands, everything = cloud.operands, slice(None)
+    operands, everything = cloud.operands, slice(0, None)
     if cloud.branches and operands.normalisers is None and len(operands.x) == 1:
         pairs, column, total = _uniform_pair_weights(task, cloud.dtype)
     else:
@@ -94,8 +89,9 @@ def _one_tile(task: Task, cloud: Cloud, buffers: Buffers) -> None:
     assert buffers.loss is not None
     buffers.loss.copy_(loss.mul_(cloud.height * (cloud.spread != 0)).add_(0).view(-1))  # adding 0 turns -0 into 0
     if falls is not None and buffers.gradient is not None:
-        pulls = tile.pull(falls.mul_(pairs), on_columns=False)
-        store_gradient(task, pulls.mul_(cloud.cast(cloud.gain)), buffers.gradient)
+        pulls = Pulls(task, cloud, buffers.gradient, cloud.dtype)
+        tile.pull(falls.mul_(pairs), False, pulls)
+        pulls.store(cloud.gain)
 
 
 def _evaluate(task: Task, tile: Tile, with_fall: bool) -> tuple[Tensor, Tensor | None]:
@@ -107,33 +103,50 @@ def _evaluate(task: Task, tile: Tile, with_fall: bool) -> tuple[Tensor, Tensor |
     return values, falls
 
 
-def _strip_pairs(task: Task, cloud: Cloud, by_side: Tensor, coefficients: Tensor) -> tuple[Tensor, Tensor | None]:
-    (n, m), longest = task.sizes, tile_side(by_side.device, task.features)
-    parts = [  # side, rows, whether they are swept
+def _strips(task: Task, longest: int) -> list[tuple[int, slice, bool]]:
+    """The side and the rows of each, and whether they are swept.
+
+    The sides are interleaved, so that where x and y nearly cancel, a running pull stays as small as its result.
+    """
+    firsts = (0, task.sizes[0])
+    parts = [
         (side, rows, swept)
-        for side, first in enumerate((0, n))
+        for side, first in enumerate(firsts)
         for swept, start, stop in ((True, 0, task.rows[side]), (False, task.rows[side], task.sizes[side]))
         for rows in strips(first + start, first + stop, longest)
     ]
+    return sorted(parts, key=lambda part: (part[1].stop - firsts[part[0]]) / task.sizes[part[0]])
+
+
+def _dithered(coefficient: Tensor, step: int, dtype: torch.dtype) -> Tensor:
+    """Moved by up to a unit in the last place, differently at each step.
+
+    A coefficient that was rounded the same way in every tile would tip the balance of x against y.
+    """
+    return coefficient * (1 + torch.finfo(dtype).eps * (step * GOLDEN_RATIO % 1 - 0.5))
+
+
+def _strip_pairs(task: Task, cloud: Cloud, coefficients: Tensor, pulls: Pulls | None) -> Tensor:
+    """Each row's weighted sums of values over x and over y. Adds to the pulls on the way."""
+    parts = _strips(task, tile_side(coefficients.device, task.features))
     weights = None if cloud.weights is None else cloud.weights.to(cloud.dtype)
-    sums, pulls = torch.zeros_like(by_side), None
-    if any(task.gradient):
-        dtype = by_side.dtype if n + m > LONG_SUM_ROWS else cloud.dtype
-        pulls = by_side.new_zeros(len(by_side), n + m, task.features, dtype=dtype)
-        coefficients = coefficients.to(dtype)
+    sums = coefficients.new_zeros(len(coefficients), sum(task.sizes), 2)
 
     for k, row_part in enumerate(parts):
-        for column_part in parts[k:]:
+        for step, column_part in enumerate(parts[k:], 2 * k):
             ways = [(False, row_part, column_part), (True, column_part, row_part)][: 1 + (row_part != column_part)]
             ways = [(turned, own, other) for turned, own, other in ways if own[2] and task.visits[own[0]][other[0]]]
             if not ways:
                 continue
             tile = open_tile(cloud, row_part[1], column_part[1])
             values, falls = _evaluate(task, tile, any(task.gradient[own[0]] for _, own, _ in ways))
+            if falls is not None:
+                falls *= cloud.cast(
+                    _dithered(coefficients[:, row_part[0], column_part[0], None, None], step, cloud.dtype)
+                )
             for turned, (side, rows, _), (other_side, others, _) in ways:
                 factor = None if weights is None else weights[:, others, None] if turned else weights[:, None, others]
                 sums[:, rows, other_side].add_((values if factor is None else values * factor).sum(2 - turned))
                 if falls is not None and pulls is not None and task.gradient[side]:
-                    pull = tile.pull(falls if factor is None else falls * factor, turned)
-                    pulls[:, rows].addcmul_(pull, coefficients[:, side, other_side, None, None])
-    return sums, pulls
+                    tile.pull(falls if factor is None else falls * factor, turned, pulls)
+    return sums

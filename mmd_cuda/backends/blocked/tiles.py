@@ -9,7 +9,9 @@ from ...problem import strips
 from ...profiles import polynomial
 from .cloud import FARTHEST, Cloud
 from .products import add_product, product
+from .pulls import Pulls
 
+CPU_SIDE, ACCELERATOR_SIDE = 512, 2048
 CPU_DIFFERENCES, ACCELERATOR_DIFFERENCES = 1 << 19, 1 << 23  # elements held at once
 
 
@@ -22,8 +24,8 @@ class Tile(ABC):
         """The kernel's values and falls. Call it once."""
 
     @abstractmethod
-    def pull(self, falls: Tensor, on_columns: bool) -> Tensor:
-        """`sum over j of falls[i, j] * (z_j - z_i)` for each row `i`, or the like for each column."""
+    def pull(self, falls: Tensor, on_columns: bool, pulls: Pulls) -> None:
+        """Add `sum over j of falls[i, j] * (z_j - z_i)` for each row `i`, or the like for each column."""
 
     def _oriented(self, falls: Tensor, on_columns: bool) -> tuple[Tensor, slice, slice]:
         return (falls.mT, self.columns, self.rows) if on_columns else (falls, self.rows, self.columns)
@@ -37,9 +39,9 @@ class InnerProductTile(Tile):
         products = product(points[:, self.rows], points[:, self.columns].mT)
         return polynomial(self.cloud.profile, products, points.shape[-1], with_fall)
 
-    def pull(self, falls: Tensor, on_columns: bool) -> Tensor:
-        falls, _, others = self._oriented(falls, on_columns)
-        return product(falls, self.cloud.points[:, others])
+    def pull(self, falls: Tensor, on_columns: bool, pulls: Pulls) -> None:
+        falls, own, others = self._oriented(falls, on_columns)
+        add_product(pulls.total[:, own], falls, self.cloud.points[:, others])
 
 
 class DifferenceTile(Tile):
@@ -60,10 +62,10 @@ class DifferenceTile(Tile):
         values, falls = self.cloud.kernel(t, with_fall)
         return values, None if falls is None else falls.masked_fill_(idle, 0)
 
-    def pull(self, falls: Tensor, on_columns: bool) -> Tensor:
+    def pull(self, falls: Tensor, on_columns: bool, pulls: Pulls) -> None:
         falls, own, others = self._oriented(falls, on_columns)
         parts = [(b - a).mul_(falls[:, part, :, None]).sum(2) for part, a, b in self._differences(own, others)]
-        return torch.cat(parts, 1).mul_(self.cloud.unit)
+        pulls.total[:, own].add_(torch.cat(parts, 1).mul_(self.cloud.unit))
 
 
 class GramTile(Tile):
@@ -105,20 +107,17 @@ class GramTile(Tile):
                 falls[self.close] = falls[self.close].masked_fill_(self.distances == 0, 0)
         return values, falls
 
-    def pull(self, falls: Tensor, on_columns: bool) -> Tensor:
-        if not self.close:
-            return self._pull_by_product(falls, on_columns)
-        problem, row, column = self.close
-        exact = falls[self.close][:, None] * self.differences
-        pull = self._pull_by_product(falls.index_put(self.close, falls.new_zeros(())), on_columns)
-        at = problem * pull.shape[1] + (column if on_columns else row)
-        pull.view(-1, pull.shape[-1]).index_add_(0, at, exact, alpha=-1 if on_columns else 1)
-        return pull
-
-    def _pull_by_product(self, falls: Tensor, on_columns: bool) -> Tensor:
+    def pull(self, falls: Tensor, on_columns: bool, pulls: Pulls) -> None:
+        total = pulls.total
+        if self.close:
+            problem, row, column = self.close
+            at = problem * total.shape[1] + (column + self.columns.start if on_columns else row + self.rows.start)
+            exact = falls[self.close][:, None] * self.differences
+            total.view(-1, total.shape[-1]).index_add_(0, at, exact.to(total.dtype), alpha=-1 if on_columns else 1)
+            falls = falls.index_put(self.close, falls.new_zeros(()))
         falls, own, others = self._oriented(falls, on_columns)
-        centred = self.cloud.centred
-        return product(falls, centred[:, others]).addcmul_(falls.sum(-1, keepdim=True), centred[:, own], value=-1)
+        add_product(total[:, own], falls, self.cloud.centred[:, others])
+        pulls.add_falls(own, falls.sum(-1, keepdim=True))
 
 
 def open_tile(cloud: Cloud, rows: slice, columns: slice) -> Tile:
@@ -134,5 +133,5 @@ def open_tile(cloud: Cloud, rows: slice, columns: slice) -> Tile:
 
 def tile_side(device: torch.device, features: int) -> int:
     """Rows and columns of a tile: within the cache on the CPU."""
-    side = 512 if device.type == "cpu" else 2048
+    side = CPU_SIDE if device.type == "cpu" else ACCELERATOR_SIDE
     return max(16, min(side, (1 << 22) // features))
