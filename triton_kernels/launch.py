@@ -1,14 +1,16 @@
 """From a task to the tensor-core launches that serve it."""
 
 from collections.abc import Callable
-from functools import partial
+from types import ModuleType
 from typing import NamedTuple
 
 import triton
+from torch import Tensor
 
 from ..problem import Kind, Task
 from ..profiles import Family
 from . import matrices, streamed, wide
+from .dispatch import Dispatcher
 from .header import TILE
 from .radial import LADDER
 from .tiles import Shape
@@ -27,5 +29,11 @@ def launcher(task: Task, is_wide: bool, split: bool, capability: int) -> Launche
     terms = int(profile.parameters[0]) if profile.family == Family.POLYNOMIAL else len(profile.scales)
     kernel = (LADDER.value if profile.is_ladder else int(profile.family), terms, profile.moment)
     shape = Shape(capability, (x_tiles, y_tiles), (x_swept, y_swept), width, task.gradient, split, kernel)
-    module = matrices if task.kind == Kind.MATRIX else wide if is_wide else streamed
-    return Launcher(width, wide.workspace_bytes(shape) if module is wide else 0, partial(module.launch, shape))
+    module: ModuleType = matrices if task.kind == Kind.MATRIX else wide if is_wide else streamed
+    kept = Dispatcher()
+
+    def launch(spans: int, scratch: Tensor, stride: int, problems: int, matrix: Tensor | None) -> None:
+        dispatch = kept if matrix is None else Dispatcher()  # a matrix's alignment and strides specialise a kernel
+        module.launch(shape, dispatch, spans, scratch, stride, problems, matrix)
+
+    return Launcher(width, wide.workspace_bytes(shape) if module is wide else 0, launch)

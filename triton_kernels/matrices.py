@@ -5,6 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from . import header
+from .dispatch import Dispatcher
 from .header import TILE, array, integer, real
 from .products import add_product, load_terms
 from .radial import FAR, evaluate, off_diagonal
@@ -93,8 +94,9 @@ def make_matrix(
         tl.store(mirror, values, inside)
 
 
-def launch(shape: Shape, spans: int, scratch: Tensor, stride: int, problems: int, matrix: Tensor) -> None:
+def launch(
+    shape: Shape, dispatch: Dispatcher, spans: int, scratch: Tensor, stride: int, problems: int, matrix: Tensor
+) -> None:
     (x_tiles, y_tiles), tile = shape.tiles, shape.tile("make_falls")
-    make_matrix[(x_tiles * (y_tiles or x_tiles), 1, problems)](
-        scratch, stride, matrix, *(0, *matrix.stride())[-3:-1], *shape.kernel, tile.step, **tile.options
-    )
+    grid, strides = (x_tiles * (y_tiles or x_tiles), 1, problems), (0, *matrix.stride())[-3:-1]
+    dispatch(make_matrix, grid, tile, scratch, stride, matrix, *strides, *shape.kernel, tile.step)

@@ -5,6 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from . import header
+from .dispatch import Dispatcher
 from .header import BOOST, TILE, array, integer, real
 from .products import add_product, load_terms, pull_of, split
 from .radial import FAR, evaluate, off_diagonal
@@ -116,16 +117,10 @@ def streamed(
         sweep_span(problem, side, first, Y_GRADIENT, FAMILY, TERMS, MOMENT, SPLIT, ROWS, COLUMNS, FEATURES)
 
 
-def launch(shape: Shape, spans: int, scratch: Tensor, stride: int, problems: int, matrix: None) -> None:
+def launch(
+    shape: Shape, dispatch: Dispatcher, spans: int, scratch: Tensor, stride: int, problems: int, matrix: None
+) -> None:
     tile = shape.tile("streamed")
-    streamed[(sum(shape.swept_tiles) * TILE.value // tile.rows, spans, problems)](
-        scratch,
-        stride,
-        *shape.gradient,
-        *shape.kernel,
-        shape.split,
-        tile.rows,
-        tile.columns,
-        shape.operand_width,
-        **tile.options,
-    )
+    grid = (sum(shape.swept_tiles) * TILE.value // tile.rows, spans, problems)
+    constants = (*shape.gradient, *shape.kernel, shape.split, tile.rows, tile.columns, shape.operand_width)
+    dispatch(streamed, grid, tile, scratch, stride, *constants)

@@ -6,11 +6,14 @@ every row of the panel; then the high and the low terms of the weighted falls; t
 Nothing is added by atomics.
 """
 
+from math import ceil
+
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from . import header
+from .dispatch import Dispatcher
 from .header import BOOST, TILE, array, integer, real
 from .matrices import DEPTH, distances, entries
 from .products import add_product, load_terms, pull_of, split, split_product
@@ -245,8 +248,8 @@ def contract(
 
 def _panels(shape: Shape) -> tuple[int, int]:
     """The count of panels, and the most tiles that one holds."""
-    panels = triton.cdiv(sum(shape.tiles), PANEL_TILES)
-    while (capacity := sum(triton.cdiv(tiles, panels) for tiles in shape.tiles)) > PANEL_TILES:
+    (x_tiles, y_tiles), panels = shape.tiles, ceil(sum(shape.tiles) / PANEL_TILES)
+    while (capacity := ceil(x_tiles / panels) + ceil(y_tiles / panels)) > PANEL_TILES:
         panels += 1
     return panels, capacity
 
@@ -257,22 +260,21 @@ def workspace_bytes(shape: Shape) -> int:
     return 16 * capacity * length + 2 * length * length * any(shape.gradient) * (1 + shape.split) + 4 * capacity**2
 
 
-def launch(shape: Shape, spans: int, scratch: Tensor, stride: int, problems: int, cotangent: Tensor | None) -> None:
+def launch(
+    shape: Shape, dispatch: Dispatcher, spans: int, scratch: Tensor, stride: int, problems: int, matrix: Tensor | None
+) -> None:
     (panels, capacity), gradient = _panels(shape), any(shape.gradient)
+    (x_tiles, y_tiles), (x_swept, y_swept) = shape.tiles, shape.swept_tiles
     first, second = shape.tile("make_falls"), shape.tile("contract")
-    chunks = triton.cdiv(shape.operand_width, second.columns) if gradient else 1
-    matrix = (None,) * 4 if cotangent is None else (cotangent, *(0, *cotangent.stride())[-3:])
+    chunks = ceil(shape.operand_width / second.columns) if gradient else 1
+    cotangent = (None,) * 4 if matrix is None else (matrix, *(0, *matrix.stride())[-3:])
     for row_panel in range(panels):
         # The swept rows lead their sides, so once a panel has none, no later one has.
-        if all(
-            row_panel * tiles // panels >= swept for tiles, swept in zip(shape.tiles, shape.swept_tiles, strict=True)
-        ):
+        if row_panel * x_tiles // panels >= x_swept and row_panel * y_tiles // panels >= y_swept:
             return
         for column_panel in range(row_panel, panels):
-            sizes = (scratch, stride, row_panel, column_panel, panels, capacity, gradient)
-            make_falls[(capacity, capacity, problems)](
-                *sizes, *shape.kernel, shape.split, first.step, *matrix, **first.options
-            )
-            contract[(chunks, capacity * (1 + (row_panel != column_panel)), problems)](
-                *sizes, cotangent is not None, shape.split, second.columns, second.step, **second.options
-            )
+            common = (scratch, stride, row_panel, column_panel, panels, capacity, gradient)
+            grid = (capacity, capacity, problems)
+            dispatch(make_falls, grid, first, *common, *shape.kernel, shape.split, first.step, *cotangent)
+            grid = (chunks, capacity * (1 + (row_panel != column_panel)), problems)
+            dispatch(contract, grid, second, *common, matrix is not None, shape.split, second.columns, second.step)

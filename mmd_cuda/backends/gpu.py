@@ -31,7 +31,7 @@ def place(device: torch.device) -> tuple[int, int]:
 
 def selected(device: torch.device) -> AbstractContextManager[Any]:
     """Triton launches on the current device."""
-    return torch.cuda.device(device)
+    return torch.cuda.device(device.index)
 
 
 @cache
