@@ -63,9 +63,9 @@ MMD_DEVICE void radial(T t, T alpha, T& value, T& fall) {
 template <class T>
 MMD_DEVICE void ladder(T distance, T widest_rate, T& value, T& fall) {
   T p1 = power_of_two(distance * -widest_rate), p4 = power_of_two(distance * (-4 * widest_rate));
-  T p8 = p4 * p4, p16 = p8 * p8, wide = fma(p1, p1, p1);
-  value = wide + (p4 + p8 + p16);
-  fall = fma(T(16), p16, fma(T(8), p8, fma(T(4), p4, fma(p1, p1, wide))));
+  T p8 = p4 * p4, wide = fma(p1, p1, p1), narrow = fma(p8, p8, p8);
+  value = wide + (p4 + narrow);
+  fall = fma(T(8), fma(p8, p8, narrow), fma(T(4), p4, fma(p1, p1, wide)));
 }
 
 template <Family kFamily, class T, int N>

@@ -64,9 +64,8 @@ def ladder(t: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     p1 = tl.exp2(-t)
     p4 = tl.exp2(-4 * t)
     p8 = p4 * p4
-    p16 = p8 * p8
-    wide = tl.fma(p1, p1, p1)
-    return wide + (p4 + p8 + p16), tl.fma(p1, p1, wide) + 4 * p4 + 8 * p8 + 16 * p16
+    wide, narrow = tl.fma(p1, p1, p1), tl.fma(p8, p8, p8)
+    return wide + (p4 + narrow), tl.fma(p1, p1, wide) + 4 * p4 + 8 * tl.fma(p8, p8, narrow)
 
 
 @triton.jit
