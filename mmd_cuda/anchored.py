@@ -26,6 +26,7 @@ class _Derived(NamedTuple):
     dtype: torch.dtype
     rows: Tensor
     weights: Tensor | None
+    normalisers: Tensor | None
     rule_value: Tensor | None
     own_term: Tensor | None
 
@@ -69,10 +70,9 @@ class ReferenceMMD(nn.Module):
         self._derived = self._derive(reference.dtype)
 
     def _bind(self, derived: _Derived, x: Tensor, blocks: tuple[float, float, float]) -> tuple[Operands, Spec]:
-        unbiased = self.estimator == "unbiased"
-        operands = row_weights.weighted(x, derived.rows.to(x.dtype), None, derived.weights, unbiased)
-        operands, spec = self.kernel.bind(operands._replace(bandwidth=derived.rule_value))
-        return operands, spec._replace(blocks=blocks, unbiased=unbiased, precise=True)
+        operands = Operands(x, derived.rows.to(x.dtype), None, derived.weights, derived.normalisers, derived.rule_value)
+        operands, spec = self.kernel.bind(operands)
+        return operands, spec._replace(blocks=blocks, unbiased=self.estimator == "unbiased", precise=True)
 
     def _state(self) -> tuple[str, list[Tensor]]:
         numbers = [value for name in self.kernel.checked if not isinstance(value := getattr(self.kernel, name), Tensor)]
@@ -86,7 +86,8 @@ class ReferenceMMD(nn.Module):
         rows, weights, rule_value = row_weights.clear_padding(copies[0], weights), row_weights.relative(weights), None
         if isinstance(self.kernel, RadialKernel) and self.kernel.rule:
             rule_value = self.kernel.rule_value(Operands(rows.to(dtype), None, weights))
-        derived = _Derived(settings, sources, copies, _versions(sources), dtype, rows, weights, rule_value, None)
+        normalisers, versions = row_weights.normalisers(None, weights, self.estimator == "unbiased"), _versions(sources)
+        derived = _Derived(settings, sources, copies, versions, dtype, rows, weights, normalisers, rule_value, None)
         return derived._replace(own_term=functions.sweep(*self._bind(derived, rows[:2].to(dtype), (0.0, 0.0, 1.0))))
 
     def _is_current(self) -> bool:

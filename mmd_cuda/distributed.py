@@ -59,9 +59,9 @@ def global_mmd2(
         if own is not None and others is not None:
             own = own.detach() + world * (own - own.detach())  # DDP divides each gradient by the world size
             relative[side] = weights.relative(torch.cat([own, others.roll(-before, -1)[..., own.shape[-1] :]], -1))
-    operands = weights.weighted(everything[0], everything[1], relative[0], relative[1], estimator == "unbiased")
+    normalisers = weights.normalisers(relative[0], relative[1], estimator == "unbiased")
     spec = spec._replace(unbiased=estimator == "unbiased", precise=True, share=(x.shape[-2], y.shape[-2]))
-    operands = operands._replace(bandwidth=bound.bandwidth, mix=bound.mix)
+    operands = Operands(everything[0], everything[1], relative[0], relative[1], normalisers, bound.bandwidth, bound.mix)
     needs = [torch.is_grad_enabled() and t is not None and t.requires_grad for t in (x, y, *operands[2:])]
     needs[4] = shards.weights_learn
     return _Share.apply(spec, group, needs, operands[:2], *savable((x, y)), *operands[2:])
@@ -82,7 +82,7 @@ def _fingerprint(x: Tensor, kernel: Kernel, estimator: str) -> tuple[int, Tensor
         raise ValueError("x is a meta tensor, which has no rows to exchange")
     placeholder = x.new_ones((), dtype=sum_dtype(x.device))  # keeps a rule from running
     operands, spec = kernel.bind(Operands(x.detach(), None, bandwidth=placeholder))
-    choose(sweep_task(spec, x.dtype, 2, 2, x.shape[-1], (False, False), False, False), x)  # a forced backend may refuse
+    choose(sweep_task(spec, x.dtype, 2, 2, x.shape[-1]), x)  # a forced backend may refuse
     learned = [None if t is None else torch.is_grad_enabled() and t.requires_grad for t in operands[5:]]
     common = x.shape[:-2], x.shape[-1], x.dtype, estimator, spec, learned, kernel.rule
     bits = torch.cat([t.detach().flatten() for t in (placeholder, *operands[5:]) if t is not None]).view(torch.int32)

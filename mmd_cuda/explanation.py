@@ -16,7 +16,7 @@ def explain(x: Tensor, y: Tensor, kernel: Kernel | None = None) -> str:
     x, y = checks.samples(x, y)
     checks.pooled_rows(len(x) + len(y))
     operands, spec = or_default(kernel).bind(Operands(x, y))
-    task = primitives.sweep_task(spec, x.dtype, len(x), len(y), x.shape[1], (False, False), False, False)
+    task = primitives.sweep_task(spec, x.dtype, len(x), len(y), x.shape[1])
     path, reason = choose(task, x)
     if x.is_meta:
         return "No backend: meta tensors only carry shapes."

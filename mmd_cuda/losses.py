@@ -11,6 +11,7 @@ from .autograd import functions
 from .distributed import global_mmd2
 from .joint import linear_estimate
 from .kernels import Kernel, or_default
+from .problem import Operands
 
 
 def mmd2(
@@ -54,9 +55,8 @@ def mmd2(
     checks.pooled_rows(x.shape[-2] + y.shape[-2])
     unbiased = estimator == "unbiased"
     x, y = weights.clear_padding(x, x_weights), weights.clear_padding(y, y_weights)
-    operands, spec = kernel.bind(
-        weights.weighted(x, y, weights.relative(x_weights), weights.relative(y_weights), unbiased)
-    )
+    relative = weights.relative(x_weights), weights.relative(y_weights)
+    operands, spec = kernel.bind(Operands(x, y, *relative, weights.normalisers(*relative, unbiased)))
     return functions.sweep(operands, spec._replace(unbiased=True) if unbiased else spec)
 
 

@@ -24,9 +24,13 @@ class Operands(NamedTuple):
     y: Tensor | None  # (..., m, d); None asks for the matrix of x with itself
     x_weights: Tensor | None = None  # (..., n), at most 1 in size; None is all ones
     y_weights: Tensor | None = None
-    normalisers: Tensor | None = None  # (..., 3) for xx, xy and yy; None takes them from the row counts
+    normalisers: Tensor | None = None  # (..., 3) for xx, xy and yy; of the weighted sides alone
     bandwidth: Tensor | None = None  # (...,), in place of `Spec.bandwidth`; 0 selects the mean rule
     mix: Tensor | None = None  # (..., terms), multiplies the profile's amplitudes
+
+    @property
+    def weighted(self) -> tuple[bool, bool]:
+        return self.x_weights is not None, self.y_weights is not None
 
 
 class Spec(NamedTuple):
@@ -87,18 +91,16 @@ def product_dtype(dtype: torch.dtype, device: torch.device) -> torch.dtype:
     return compute_dtype(dtype) if library.matmul.fp32_precision in ("none", "ieee") else sum_dtype(device)
 
 
-def normalisers(x_total: Any, x_squares: Any, y_total: Any, y_squares: Any, unbiased: bool) -> tuple[Any, Any, Any]:
-    """One over the weight of the pairs that each block averages, from each side's sum of `w` and of `w^2`."""
-    x_pairs, y_pairs = x_total * x_total, y_total * y_total
-    if unbiased:
-        x_pairs, y_pairs = x_pairs - x_squares, y_pairs - y_squares
-    return 1 / x_pairs, 1 / (x_total * y_total), 1 / y_pairs
+def pair_weights(x: tuple[Any, Any], y: tuple[Any, Any], unbiased: bool) -> tuple[Any, Any, Any]:
+    """The weight of the pairs that each block averages, from each side's sum of `w` and of `w^2`."""
+    x_pairs, y_pairs = (total * total - squares if unbiased else total * total for total, squares in (x, y))
+    return x_pairs, x[0] * y[0], y_pairs
 
 
-def coefficients(spec: Spec, n: int, m: int, normalised: bool) -> tuple[float, float, float]:
-    """The blocks' coefficients, short of `Operands.normalisers` if the call is `normalised` by those."""
-    xx, xy, yy = (1, 1, 1) if normalised else normalisers(n, n, m, m, spec.unbiased)
-    return spec.blocks[0] * xx, spec.blocks[1] * xy, spec.blocks[2] * yy
+def coefficients(spec: Spec, n: int, m: int, weighted: tuple[bool, bool]) -> tuple[float, float, float]:
+    """The blocks' coefficients. A `weighted` side leaves its part of them to `Operands.normalisers`."""
+    xx, xy, yy = pair_weights((1, 0) if weighted[0] else (n, n), (1, 0) if weighted[1] else (m, m), spec.unbiased)
+    return spec.blocks[0] / xx, spec.blocks[1] / xy, spec.blocks[2] / yy
 
 
 def strips(start: int, stop: int, longest: int) -> list[slice]:

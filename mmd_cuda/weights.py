@@ -7,7 +7,7 @@ from torch import Tensor
 
 from . import checks
 from .autograd.modes import is_transformed
-from .problem import Operands, normalisers, sum_dtype
+from .problem import pair_weights, sum_dtype
 
 LARGEST_PADDING = 1e15  # squares of more could overflow float32
 
@@ -42,15 +42,14 @@ def relative(weights: Tensor | None) -> Tensor | None:
     return weights / constant.amax(-1, keepdim=True).masked_fill(constant.amin(-1, keepdim=True) < 0, torch.nan)
 
 
-def weighted(x: Tensor, y: Tensor, x_weights: Tensor | None, y_weights: Tensor | None, unbiased: bool) -> Operands:
-    """Operands of cleared rows and relative weights, with the normalisers that make each side sum to 1."""
-    if x_weights is None and y_weights is None:
-        return Operands(x, y)
-    totals: list[Any] = []
-    for rows, weights in ((x, x_weights), (y, y_weights)):
-        if weights is None:
-            totals += [rows.new_full(rows.shape[:-2], rows.shape[-2], dtype=sum_dtype(x.device))] * 2
-        else:
-            totals += [weights.sum(-1), weights.square().sum(-1) if unbiased else None]
-    blocks = torch.stack(normalisers(totals[0], totals[1], totals[2], totals[3], unbiased), -1)
-    return Operands(x, y, x_weights, y_weights, blocks + 0 * blocks.detach().sum(-1, keepdim=True))  # one NaN: all NaN
+def normalisers(x_weights: Tensor | None, y_weights: Tensor | None, unbiased: bool) -> Tensor | None:
+    """`Operands.normalisers`, which make each side's relative weights sum to 1."""
+    either = y_weights if x_weights is None else x_weights
+    if either is None:
+        return None
+    x, y = (
+        (either.new_ones(either.shape[:-1]), 0) if w is None else (w.sum(-1), w.square().sum(-1) if unbiased else 0)
+        for w in (x_weights, y_weights)
+    )
+    blocks = torch.stack(pair_weights(x, y, unbiased), -1).reciprocal()
+    return blocks + 0 * blocks.detach().sum(-1, keepdim=True)  # one NaN: all NaN

@@ -42,7 +42,7 @@ def sweep(operands: Operands, spec: Spec) -> Tensor:
     if spec.linear:
         return linear.estimate([(operands, spec)])
     assert operands.y is not None
-    factors = coefficients(spec, operands.x.shape[-2], operands.y.shape[-2], operands.normalisers is not None)
+    factors = coefficients(spec, operands.x.shape[-2], operands.y.shape[-2], operands.weighted)
     precise = spec._replace(precise=True)
 
     def term(block: int, times: int, diagonal: bool, a: Tensor, b: Tensor, bandwidth: Tensor, *rest: Any) -> Tensors:
@@ -99,7 +99,7 @@ def row_means(operands: Operands, spec: Spec) -> Tensor:
         """The cotangent becomes the row weights of a sweep of the two mirror blocks."""
         largest = inputs[-1].abs().amax(1, keepdim=True)
         weights = inputs[-1] / largest.masked_fill(largest == 0, 1)
-        weighted = Operands(*inputs[:-1])._replace(x_weights=weights, normalisers=(largest / (2 * m)).expand(-1, 3))
+        weighted = Operands(*inputs[:-1])._replace(x_weights=weights, normalisers=(largest / 2).expand(-1, 3))
         return _needed(sweep_derivatives(weighted, across, needs)[1], needs, inputs[0])
 
     total = TiledSum(

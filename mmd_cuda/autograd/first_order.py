@@ -45,6 +45,7 @@ def matrix_derivatives(
 
     def total(variant: Operands, variant_spec: Spec) -> Tensor:
         x, y = variant.x, variant.x if variant.y is None else variant.y
+        variant = variant._replace(bandwidth=bandwidth)
         result = x.new_zeros(x.shape[:-2], dtype=sum_dtype(x.device))
         for rows in strips(0, x.shape[-2], max(1, MATRIX_ENTRIES // cotangent[..., 0, :].numel())):
             block = primitives.matrix(variant._replace(x=x[..., rows, :], y=y), variant_spec)
@@ -52,13 +53,17 @@ def matrix_derivatives(
         return result
 
     gradient = primitives.pullback(operands, spec, cotangent, (needs[0], needs[1]), kept)
+    if not (needs[5] or needs[6]):
+        return [gradient, None, None, None, None, None]
+    bandwidth = settle_bandwidth(operands, spec, moments(operands).spread)  # a strip must not take its own mean
     return [gradient, None, None, None, *_kernel_derivatives(operands, spec, needs, total)]
 
 
 def _weight_derivatives(operands: Operands, spec: Spec, row_sums: Tensor) -> list[Tensor | None]:
     assert operands.y is not None and operands.normalisers is not None
     sizes = operands.x.shape[-2], operands.y.shape[-2]
-    xx, xy, yy = (operands.normalisers[..., k, None] * c for k, c in enumerate(coefficients(spec, *sizes, True)))
+    factors = coefficients(spec, *sizes, operands.weighted)
+    xx, xy, yy = (operands.normalisers[..., k, None] * c for k, c in enumerate(factors))
     x_sums, y_sums = row_sums.split(spec.share or sizes, -2)
     x_blocks, y_blocks = (
         (sums if weights is None else sums * weights[..., : sums.shape[-2], None]).sum(-2)
@@ -68,7 +73,7 @@ def _weight_derivatives(operands: Operands, spec: Spec, row_sums: Tensor) -> lis
     return [
         2 * (xx * x_sums[..., 0] + xy * x_sums[..., 1]),
         2 * (xy * y_sums[..., 0] + yy * y_sums[..., 1]),
-        torch.stack([block * c for block, c in zip(blocks, spec.blocks, strict=True)], -1),
+        torch.stack([block * c for block, c in zip(blocks, factors, strict=True)], -1),
     ]
 
 
@@ -77,22 +82,19 @@ def _kernel_derivatives(
 ) -> list[Tensor | None]:
     """The result is linear in the kernel, so each derivative is the `total` of another kernel."""
     on_bandwidth = on_mix = None
-    if not (needs[5] or needs[6]):
-        return [None, None]
     profile, given = spec.profile, operands.bandwidth
-    bandwidth = settle_bandwidth(operands, spec, moments(operands).spread)
-    settled = operands._replace(bandwidth=bandwidth)
     if needs[5] and given is not None:
-        variant = settled
+        variant = operands
         if profile.epsilon:  # only a share of each width moves with the bandwidth
-            widths = zip(profile.scales, term_widths(bandwidth, spec), strict=True)
-            shares = torch.stack([bandwidth * scale / width for scale, width in widths], -1)
-            variant = settled._replace(mix=shares if operands.mix is None else shares * operands.mix)
-        on_bandwidth = total(variant, spec._replace(profile=profile._replace(moment=True))) / bandwidth * (given != 0)
+            widths = zip(profile.scales, term_widths(given, spec), strict=True)
+            shares = torch.stack([given * scale / width for scale, width in widths], -1)
+            variant = operands._replace(mix=shares if operands.mix is None else shares * operands.mix)
+        moment = total(variant, spec._replace(profile=profile._replace(moment=True)))
+        on_bandwidth = moment / given.masked_fill(given == 0, torch.inf)  # 0 selects the mean rule
     if needs[6]:
         terms = zip(profile.scales, profile.amplitudes, strict=True)
         alone = [spec._replace(profile=profile._replace(scales=(s,), amplitudes=(a,))) for s, a in terms]
-        on_mix = torch.stack([total(settled._replace(mix=None), term) for term in alone], -1)
+        on_mix = torch.stack([total(operands._replace(mix=None), term) for term in alone], -1)
     return [on_bandwidth, on_mix]
 
 

@@ -17,9 +17,9 @@ def sweep_task(
     n: int,
     m: int,
     d: int,
-    gradient: tuple[bool, bool],
-    row_sums: bool,
-    normalised: bool,
+    gradient: tuple[bool, bool] = (False, False),
+    row_sums: bool = False,
+    weighted: tuple[bool, bool] = (False, False),
 ) -> Task:
     xx, xy, yy = (int(block != 0) for block in spec.blocks)
     across = (xy, xy)
@@ -28,7 +28,7 @@ def sweep_task(
     visits = ((xx, across[0]), (across[1], yy))
     rows = spec.share or (n * any(visits[0]), m * any(visits[1]))
     return Task(
-        Kind.SWEEP, spec, dtype, (n, m), d, rows, gradient, visits, coefficients(spec, n, m, normalised), row_sums
+        Kind.SWEEP, spec, dtype, (n, m), d, rows, gradient, visits, coefficients(spec, n, m, weighted), row_sums
     )
 
 
@@ -39,7 +39,7 @@ def sweep(
     x, y = operands.x, operands.y
     assert y is not None
     *batch, n, d = x.shape
-    task = sweep_task(spec, x.dtype, n, y.shape[-2], d, gradient, row_sums, operands.normalisers is not None)
+    task = sweep_task(spec, x.dtype, n, y.shape[-2], d, gradient, row_sums, operands.weighted)
     buffers = Buffers(
         x.new_empty(batch, dtype=sum_dtype(x.device) if spec.precise else compute_dtype(x.dtype)),
         _empty_gradient(task, x),
@@ -51,7 +51,7 @@ def sweep(
 def is_fused(operands: Operands, spec: Spec) -> bool:
     """Whether a fused kernel serves the sweep of two samples of equal size."""
     n, d = operands.x.shape[-2:]
-    task = sweep_task(spec, operands.x.dtype, n, n, d, (False, False), False, False)
+    task = sweep_task(spec, operands.x.dtype, n, n, d)
     return choose(task, operands.x)[0] != Path.BLOCKED
 
 
