@@ -159,8 +159,8 @@ def test_tuning_tries_each_tile_and_path(card):
         mock.patch.multiple(tune.tiles, TABLES={}, COMPACT={key: tune.tiles.COMPACT[key]}),
         mock.patch.object(tune.timing, "measure", side_effect=[tune.timing.Timing(ms, 0) for ms in (2, 1)]),
     ):
-        (line,) = tune.sweep_tiles(torch.empty(0, device=card).device, 9)
+        (line,) = map(tune.verdict, tune.tile_trials(torch.empty(0, device=card).device, 9))
     assert line.startswith(f"{key}: {tile}")
     with mock.patch.object(tune, "CROSSINGS", [(9, 3)]), mock.patch.object(tune.timing, "elapsed", return_value=1e4):
-        (line,) = tune.sweep_paths(torch.empty(0, device=card).device)
+        (line,) = map(tune.verdict, tune.path_trials(torch.empty(0, device=card).device))
     assert all(path in line for path in ("small", "few", "tiled", "streamed", "wide"))

@@ -52,7 +52,7 @@ def test_a_step_keeps_the_contract(name):
 @pytest.mark.parametrize(("n", "m"), [(300, 300), (4096, 4096), (65536, 65536), (1, 10**6), (1 << 22, 1 << 22)])
 def test_the_scratch_memory_of_the_fused_paths(card, n, m, d):
     x = torch.empty(0, d, device=card)
-    task = primitives.sweep_task(Spec(Profile(Family.GAUSSIAN)), x.dtype, n, m, d, (True, True), False, False)
+    task = primitives.sweep_task(Spec(Profile(Family.GAUSSIAN)), x.dtype, n, m, d, (True, True))
     with mock.patch.object(fused.gpu, "card", lambda device: fused.gpu.Card(90, 132)):
         scratch = fused._job(choice.choose(task, x)[0], task, True, 1, x.device).size
     copy = (n + m) * d * 4

@@ -19,8 +19,8 @@ class Tile(NamedTuple):
         return {"num_warps": self.warps, "num_stages": self.stages, "enable_fp_fusion": True}
 
 
-# (kernel, split, the widest operands that it serves or 0 for any) -> tile
-Table = dict[tuple[str, bool, int], Tile]
+Key = tuple[str, bool, int]  # the kernel, split, and the widest operands that it serves or 0 for any
+Table = dict[Key, Tile]
 
 # 99 KiB of shared memory: sm_86, sm_89, sm_120, and cards that are not listed.
 COMPACT: Table = {
@@ -63,7 +63,7 @@ class Shape(NamedTuple):
     split: bool
     kernel: tuple[int, int, bool]  # FAMILY, TERMS and MOMENT in radial.py
 
-    def key(self, name: str) -> tuple[str, bool, int]:
+    def key(self, name: str) -> Key:
         return name, self.split, max(64, self.operand_width) if name == "streamed" else 0
 
     def tile(self, name: str) -> Tile:

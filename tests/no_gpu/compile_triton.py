@@ -21,6 +21,7 @@ from mmd_cuda.triton_kernels.launch import launcher
 
 LADDER = Profile(Family.GAUSSIAN, DEFAULT_SCALES, (1.0,) * 5)
 BOTH = (True, True)
+LAUNCHES = []
 # features, split, gradient, profile, and the kind if it is no sweep
 TABLE = [(d, split, BOTH, LADDER) for d in (64, 128, 256) for split in (True, False)]
 TABLE += [(256, True, BOTH, LADDER, kind) for kind in (Kind.MATRIX, Kind.PULLBACK)]
@@ -35,27 +36,47 @@ VARIANTS = [
 ]
 
 
-def compiled(capability, d, split, gradient, profile, kind=Kind.SWEEP, sizes=(300, 200)):
-    """The distinct kernels that one task launches."""
-    kernels, run = {}, triton.JITFunction.run
+def record(*arguments):
+    LAUNCHES.append([value for value in arguments if isinstance(value, int | str | torch.Tensor | None)])
 
-    def compile_only(function, *arguments, warmup, **options):
-        kernel = run(function, *arguments, warmup=True, **options)
-        kernels[kernel.hash] = kernel
 
+def absent_card(capability):
+    """A driver that compiles for the card, and records each launch in place of making it."""
+    utils = SimpleNamespace(
+        load_binary=lambda name, *_: (name, name, 0, 0, 1024),
+        unload_module=lambda module: None,
+        get_device_properties=lambda device: {"max_shared_mem": 1 << 30},
+    )
     driver = SimpleNamespace(
         get_current_target=lambda: GPUTarget("cuda", capability, 32),
         get_current_device=lambda: capability,
-        get_current_stream=lambda device: 0,
+        get_current_stream=lambda device: 7,
+        launcher_cls=lambda *_: record,
+        utils=utils,
     )
-    task = sweep_task(Spec(profile), torch.float32, *sizes, d, gradient, False, False)
-    with (
-        mock.patch.object(triton.runtime.driver, "_active", driver),
-        mock.patch.object(triton.JITFunction, "run", compile_only),
-    ):
-        matrix = None if kind == Kind.SWEEP else torch.empty(sizes)
-        launch = launcher(task._replace(kind=kind), d > 128, split, capability).launch
-        launch(1, torch.empty(16, dtype=torch.uint8), sizes[0], 1, matrix)
+    return mock.patch.object(triton.runtime.driver, "_active", driver)
+
+
+def compiled(capability, d, split, gradient, profile, kind=Kind.SWEEP, sizes=(300, 200)):
+    """The distinct kernels that one task needs. Launching them past the dispatch must change nothing."""
+    kernels, run = {}, triton.JITFunction.run
+
+    def always_dispatch(*arguments, **options):
+        kernel = run(*arguments, **options)
+        kernels[kernel.hash] = kernel
+
+    task = sweep_task(Spec(profile), torch.float32, *sizes, d, gradient)._replace(kind=kind)
+    launch = launcher(task, d > 128, split, capability).launch
+    arguments = (1, torch.empty(16, dtype=torch.uint8), sizes[0], 1, None if kind == Kind.SWEEP else torch.empty(sizes))
+    LAUNCHES.clear()
+    with absent_card(capability):
+        with mock.patch.object(triton.JITFunction, "run", always_dispatch):
+            launch(*arguments)
+        expected = LAUNCHES * 3
+        launch(*arguments)
+        launch(*arguments)
+    assert expected
+    assert expected == LAUNCHES
     return kernels
 
 
