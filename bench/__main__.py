@@ -21,7 +21,7 @@ from .worker import Worker
 from .workloads import WORKLOADS
 
 CONTENDERS = list(dict.fromkeys(entry.name for workload in WORKLOADS.values() for entry in workload.contenders))
-TIMING_SECONDS = {"quick": 0.1, "full": 0.2}
+TIMING_SECONDS = {("quick", "cuda"): 0.1, ("full", "cuda"): 0.2, ("quick", "cpu"): 0.1, ("full", "cpu"): 1.0}
 SLOWEST_MS = {("quick", "cuda"): 300, ("full", "cuda"): 1000, ("quick", "cpu"): 1000, ("full", "cpu"): 15000}
 TIMEOUT_SECONDS = {"cuda": 180, "cpu": 600}
 
@@ -85,7 +85,7 @@ def main(arguments: list[str]) -> None:
     processes = min(12, (os.cpu_count() or 1) - 1) * on_gpu if options.jobs is None else options.jobs
     precompile.use_own_cache()
     precompile.precompile(jobs, device, processes, deadline)
-    worker = Worker(device, TIMING_SECONDS[options.preset], TIMEOUT_SECONDS[device.type])
+    worker = Worker(device, TIMING_SECONDS[options.preset, device.type], TIMEOUT_SECONDS[device.type])
     runner.run(jobs, folder, worker, SLOWEST_MS[options.preset, device.type], deadline)
     if left := len(runner.pending(jobs, folder)):
         print(f"The budget ran out with {left} rows left: the same command with --out {folder} goes on.")
