@@ -8,8 +8,21 @@ from unittest import mock
 import pytest
 import torch
 
-from mmd_cuda import Energy, Gaussian, Laplace, Polynomial, ReferenceMMD, evaluation, jmmd, joint, lmmd, witness
-from mmd_cuda.backends import primitives
+from mmd_cuda import (
+    Energy,
+    Gaussian,
+    Laplace,
+    Polynomial,
+    ReferenceMMD,
+    evaluation,
+    jmmd,
+    joint,
+    kernel_matrix,
+    lmmd,
+    mmd2,
+    witness,
+)
+from mmd_cuda.backends import blocked, primitives
 
 from . import truth
 from .routes import ROUTES, each_backend, only
@@ -99,6 +112,15 @@ def test_the_slope_of_the_witness_takes_one_sweep_a_side(route, kernel):
     pooled = torch.cat([x, y + 0.5]).double()
     near_x, near_y = (part.mean(1) for part in truth.matrix(at.double(), pooled, kernel, pooled).split((60, 45), 1))
     assert_near(slopes, torch.autograd.grad(near_x - near_y, at, cotangent.double())[0].double())
+
+
+@pytest.mark.parametrize("function", [witness, kernel_matrix, mmd2])
+def test_a_cotangent_of_zero_gives_gradients_of_zero(route, function):
+    x, y = (rows.requires_grad_() for rows in route.samples(40, 30))
+    with mock.patch.object(evaluation, "STORED_PAIRS", 0), mock.patch.object(blocked.tiles, "CPU_SIDE", 16):
+        result = function(x, y, x + 1) if function is witness else function(x, y)
+        gradients = torch.autograd.grad(result, (x, y), torch.zeros_like(result))
+    assert not torch.cat(gradients).any()
 
 
 def test_witness_of_a_polynomial():

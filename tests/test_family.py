@@ -5,6 +5,8 @@ from unittest import mock
 
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from mmd_cuda import (
     Energy,
@@ -20,6 +22,7 @@ from mmd_cuda import (
     reference,
 )
 from mmd_cuda.backends import fused
+from mmd_cuda.backends.blocked import tiles
 
 from . import truth
 from .routes import each_backend, in_float64, only
@@ -319,3 +322,20 @@ def test_kernel_matrix_with_a_learned_kernel_and_one_fixed_side(route):
         )
     for ours, expected in zip(*gradients, strict=True):
         assert_near(ours, expected)
+
+
+@settings(max_examples=40)
+@given(
+    sizes=st.tuples(st.integers(3, 90), st.integers(3, 90)),
+    weighted=st.tuples(st.booleans(), st.booleans()),
+    kernel=st.sampled_from([None, Energy(), Laplace(3.0), Polynomial()]),
+    estimator=st.sampled_from(["biased", "unbiased"]),
+    seed=st.integers(0, 2**20),
+)
+def test_interleaved_strips_with_weights_and_a_close_pair(sizes, weighted, kernel, estimator, seed):
+    torch.manual_seed(seed)
+    x, y = torch.randn(sizes[0], 6), torch.randn(sizes[1], 6) + 0.5
+    y[-1] = x[1] + 1e-3
+    u, v = (torch.rand(rows) + 0.5 if wanted else None for rows, wanted in zip(sizes, weighted, strict=True))
+    with mock.patch.object(tiles, "CPU_SIDE", 16):
+        check_mmd2(x, y, kernel, estimator=estimator, x_weights=u, y_weights=v)

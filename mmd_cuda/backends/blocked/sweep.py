@@ -26,7 +26,7 @@ def sweep(task: Task, cloud: Cloud, buffers: Buffers) -> None:
     n, (by_side, coefficients) = task.sizes[0], _weighting(task, cloud.operands, cloud.weights)
     dtype = by_side.dtype if max(task.sizes) > LOPSIDED * min(task.sizes) else cloud.dtype
     pulls = None if buffers.gradient is None else Pulls(task, cloud, buffers.gradient, dtype)
-    largest = coefficients.abs().amax((1, 2), keepdim=True)
+    largest = coefficients.abs().amax((1, 2), keepdim=True).clamp_min_(torch.finfo(coefficients.dtype).tiny)
     sums = _strip_pairs(task, cloud, coefficients / largest, pulls)
     weights = by_side.sum(2, keepdim=True)
     sums -= cloud.at_zero * (by_side.sum(1, keepdim=True) - by_side)
