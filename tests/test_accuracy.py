@@ -10,9 +10,10 @@ from hypothesis import strategies as st
 import mmd_cuda
 from bench.cases import Shape
 from bench.truth import ladder_loss
-from mmd_cuda import Gaussian, explain, get_MMD, kernel_matrix
+from mmd_cuda import Gaussian, explain, get_MMD, kernel_matrix, moments
 from mmd_cuda.backends import fused
-from mmd_cuda.backends.blocked import tiles
+from mmd_cuda.backends.blocked import products, tiles
+from mmd_cuda.problem import Operands
 
 from .hard_inputs import HARD_INPUTS
 from .routes import few_processors, in_float64, only
@@ -112,6 +113,36 @@ def test_hard_inputs_over_several_strips(route, case, n, m):
 
 
 @only("cpu")
+@pytest.mark.parametrize("case", HARD_INPUTS)
+def test_hard_inputs_on_the_way_of_large_wide_samples(route, case):
+    x, y, options = HARD_INPUTS[case](*route.samples(190, 130, 6))
+    with (
+        mock.patch.multiple(tiles, CPU_SIDE=64, WIDE_FEATURES=6),
+        mock.patch.multiple(moments, WHOLE_ENTRIES=0, STRIP_ENTRIES=300),
+        mock.patch.object(products, "SQUARE_STRIP", 40),
+    ):
+        check_get_mmd(x, y, **options)
+
+
+@given(
+    n=st.integers(1, 9),
+    m=st.integers(1, 9),
+    entries=st.integers(1, 60),
+    dtype=st.sampled_from([torch.bfloat16, torch.float32, torch.float64]),
+)
+def test_moments_in_strips(n, m, entries, dtype):
+    """The second problem's rows are all the same."""
+    points = torch.stack([torch.randn(n + m, 3) + 10, torch.randn(3).expand(n + m, 3)]).to(dtype)
+    exact = points.to(torch.float64, copy=True)
+    with mock.patch.multiple(moments, WHOLE_ENTRIES=0, STRIP_ENTRIES=entries):
+        sample = moments.moments(Operands(*points.split((n, m), 1)))
+    torch.testing.assert_close(sample.spread[0], torch.pdist(exact[0]).square().mean())
+    assert sample.spread[1] == 0
+    torch.testing.assert_close(sample.scaled(3.0, torch.float32), (3 * (exact - exact.mean(1, keepdim=True))).float())
+    assert torch.equal(points, exact)
+
+
+@only("cpu")
 @pytest.mark.parametrize(("n", "m"), [(3000, 4111), (512, 9000)])
 def test_large_samples_of_one_distribution(route, n, m):
     """The pulls of x and of y cancel but for 1 / sqrt(n), which magnifies every rounding."""
@@ -122,7 +153,7 @@ def test_large_samples_of_one_distribution(route, n, m):
 
 
 @only("cpu")
-@pytest.mark.parametrize(("n", "m", "d"), [(300, 290, 16), (270, 260, 100), (20, 30, 4096)])
+@pytest.mark.parametrize(("n", "m", "d"), [(300, 290, 16), (270, 260, 100), (20, 30, 4096), (140, 150, 1024)])
 @pytest.mark.parametrize("case", ["offset 1e3", "clusters 10 apart", "nearly the same"])
 def test_products_large_enough_for_onednn(route, case, n, m, d):
     x, y, options = HARD_INPUTS[case](*route.samples(n, m, d))

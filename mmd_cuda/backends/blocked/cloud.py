@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...moments import moments, settle_bandwidth, settle_number, term_widths
+from ...moments import Moments, moments, settle_bandwidth, settle_number, term_widths
 from ...problem import Operands, Task, compute_dtype, pool, pooled_weights, product_dtype, sum_dtype
 from ...profiles import LOG2_E, Family, decay, largest_exponent, origin, radial
 
@@ -58,7 +58,8 @@ class Cloud:
             self.height: Scalar = total * 0 + 1  # NaN unless every row is finite
             self.gain: Scalar = 2 * self.height
             return
-        centred, norms, spread = moments(operands)
+        sample = moments(operands)
+        norms, spread = sample.norms, sample.spread
         self.spread = spread.item() if self.branches and spread.numel() == 1 else spread[:, None, None]
         bandwidth: Scalar
         if isinstance(self.spread, float):
@@ -68,10 +69,10 @@ class Cloud:
         self.widest = bandwidth * max(profile.scales) + profile.epsilon
         self.unit = self.widest**-0.5
         self.height = bandwidth**0.5 if profile.family == Family.ENERGY else bandwidth * 0 + 1
-        if self.branches and self.dtype == torch.float32 and _has_repeats(centred, norms, self.weights):
+        if self.branches and self.dtype == torch.float32 and _has_repeats(sample, self.weights):
             self.dtype = torch.float64
         self.rounding = torch.finfo(self.dtype).eps / torch.finfo(compute_dtype(task.dtype)).eps  # below 1 if widened
-        self.centred = centred.mul_(self.unit).to(self.dtype)
+        self.centred = sample.scaled(self.unit, self.dtype)
         self.norms = (norms.unsqueeze(-1) / self.widest).to(self.dtype)
         if self.weights is not None and not task.row_sums:  # padding rows often coincide: keep them from looking close
             self.norms += (self.weights == 0)[..., None] * (1 + self.norms)
@@ -163,16 +164,15 @@ class Cloud:
         return value.addcmul_(power, power), None if fall is None else fall.addcmul_(power, power, value=16)
 
 
-def _has_repeats(centred: Tensor, norms: Tensor, weights: Tensor | None) -> bool:
+def _has_repeats(sample: Moments, weights: Tensor | None) -> bool:
     """Whether many rows are all but equal, as in discrete data. Sums of equal terms round all one way, so need float64.
 
     Rows are compared by one projection, in steps of 2^-16 of the typical norm. A false alarm only costs time.
     """
-    problems, rows, d = centred.shape
+    problems, rows = sample.norms.shape
     with np.errstate(all="ignore"):  # NumPy's calls are the cheaper ones
-        keys = np.rint(
-            (centred @ _direction(d)).numpy() * np.sqrt(2.0**32 * rows / norms.numpy().sum(1, keepdims=True))
-        )
+        projections = np.concatenate([(strip @ _direction(strip.shape[2])).numpy() for strip in sample.centred()], 1)
+        keys = np.rint(projections * np.sqrt(2.0**32 * rows / sample.norms.numpy().sum(1, keepdims=True)))
     if problems > 1:
         keys += np.arange(problems)[:, None] * 2.0**40
     keys = keys.ravel() if weights is None else keys[weights.detach().numpy() != 0]

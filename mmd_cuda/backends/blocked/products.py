@@ -6,6 +6,9 @@
 import torch
 from torch import Tensor
 
+from ...problem import strips
+
+SQUARE_STRIP = 256
 ONEDNN_WORK = 1 << 21  # multiply-adds from which oneDNN repays its longer call
 _HAS_AVX512 = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
 
@@ -23,6 +26,13 @@ def add_product(total: Tensor, a: Tensor, b: Tensor, alpha: float = 1) -> Tensor
     if total.dtype != a.dtype or _suits_onednn(a, b):
         return total.add_(product(a, b), alpha=alpha)
     return total.baddbmm_(a, b, alpha=alpha)
+
+
+def add_square(total: Tensor, a: Tensor, alpha: float) -> None:
+    """Add `alpha * a @ a.mT` to a symmetric `total`. The blocks below the diagonal are copies of those above."""
+    for rows in strips(0, a.shape[1], SQUARE_STRIP):
+        add_product(total[:, rows, rows.start :], a[:, rows], a[:, rows.start :].mT, alpha)
+        total[:, rows.stop :, rows] = total[:, rows, rows.stop :].mT
 
 
 def _suits_onednn(a: Tensor, b: Tensor) -> bool:

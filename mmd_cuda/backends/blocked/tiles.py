@@ -8,10 +8,11 @@ from torch import Tensor
 from ...problem import strips
 from ...profiles import polynomial
 from .cloud import FARTHEST, Cloud
-from .products import add_product, product
+from .products import add_product, add_square, product
 from .pulls import Pulls
 
 CPU_SIDE, ACCELERATOR_SIDE = 512, 2048
+WIDE_FEATURES = 1024  # from here the products outweigh the kernel, and they run faster on tiles of twice the side
 CPU_DIFFERENCES, ACCELERATOR_DIFFERENCES = 1 << 19, 1 << 23  # elements held at once
 
 
@@ -74,7 +75,10 @@ class GramTile(Tile):
     def __init__(self, cloud: Cloud, rows: slice, columns: slice) -> None:
         super().__init__(cloud, rows, columns)
         self.t = cloud.norms[:, rows] + cloud.norms[:, columns].mT
-        add_product(self.t, cloud.centred[:, rows], cloud.centred[:, columns].mT, alpha=-2)
+        if rows == columns and cloud.branches and cloud.centred.shape[2] >= WIDE_FEATURES:
+            add_square(self.t, cloud.centred[:, rows], alpha=-2)
+        else:
+            add_product(self.t, cloud.centred[:, rows], cloud.centred[:, columns].mT, alpha=-2)
         self.close: tuple[Tensor, ...] = ()  # problem, row and column of each close pair
         self.is_usable = cloud.too_close is None or self._mend(cloud.too_close[:, rows])
         if rows == columns:
@@ -133,5 +137,5 @@ def open_tile(cloud: Cloud, rows: slice, columns: slice) -> Tile:
 
 def tile_side(device: torch.device, features: int) -> int:
     """Rows and columns of a tile: within the cache on the CPU."""
-    side = CPU_SIDE if device.type == "cpu" else ACCELERATOR_SIDE
+    side = CPU_SIDE * (1 + (features >= WIDE_FEATURES)) if device.type == "cpu" else ACCELERATOR_SIDE
     return max(16, min(side, (1 << 22) // features))
