@@ -8,6 +8,7 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -15,6 +16,7 @@ from torch import Tensor
 from .autograd.modes import is_traced, is_transformed
 from .autograd.tiled import leading
 from .backends import primitives
+from .backends.blocked import cloud
 from .moments import moments
 from .problem import Operands, Spec, compute_dtype, pool, pooled_weights, strips, sum_dtype, upper_triangle
 from .profiles import Family, Profile
@@ -86,18 +88,15 @@ class _Pairs:
         return distances.gather(1, self.rank)[:, 0]
 
     def select(self, group: "dist.ProcessGroup | None") -> Tensor:
+        """For a single problem of several tiles."""
         share = () if group is None else (dist.get_rank(group), dist.get_world_size(group))
         integer = torch.int64 if self.points.dtype == torch.float64 else torch.int32
-        lanes, top = 1 if self.points.is_cpu else ACCELERATOR_LANES, torch.iinfo(integer).bits - DIGIT
+        lanes, top = 1 if cloud.can_branch(self.points.device) else ACCELERATOR_LANES, torch.iinfo(integer).bits - DIGIT
         rank, prefix = self.rank, torch.zeros_like(self.rank, dtype=integer)
         for shift in range(top, -1, -DIGIT):
             counts = rank.new_zeros(len(rank), 1 << DIGIT, lanes)
             for tile in self._tiles(*share):
-                bits = tile.view(integer).view(len(tile), -1, math.gcd(tile[0].numel(), lanes)) >> shift
-                matches = (
-                    counts.new_ones(()).expand_as(bits) if shift == top else (bits >> DIGIT == prefix[..., None]).long()
-                )
-                counts.scatter_add_(1, bits.bitwise_and_((1 << DIGIT) - 1).long(), matches)
+                _count(counts, tile.view(integer) >> shift, None if shift == top else prefix)
             totals = counts.sum(2)
             if group is not None:
                 dist.all_reduce(totals, group=group)
@@ -105,6 +104,18 @@ class _Pairs:
             rank = rank - (totals * passed).sum(1, keepdim=True)
             prefix = (prefix << DIGIT) + passed.sum(1, keepdim=True, dtype=integer)
         return prefix.view(self.points.dtype)[:, 0]
+
+
+def _count(counts: Tensor, bits: Tensor, prefix: Tensor | None) -> None:
+    """Add to `counts` the last digit of each of the `bits` whose other digits are `prefix`."""
+    last = (1 << DIGIT) - 1
+    if cloud.can_branch(bits.device):  # picking out the few matches is cheaper than adding zeros for the rest
+        matching = bits.numpy() if prefix is None else bits.numpy()[(bits >> DIGIT == prefix).numpy()]
+        counts[0, :, 0] += torch.from_numpy(np.bincount(matching.ravel() & last, minlength=last + 1))
+        return
+    bits = bits.view(1, -1, math.gcd(bits.numel(), counts.shape[2]))
+    matches = counts.new_ones(()).expand_as(bits) if prefix is None else (bits >> DIGIT == prefix).long()
+    counts.scatter_add_(1, bits.bitwise_and_(last).long(), matches)
 
 
 @torch.library.custom_op("mmd_cuda::median", mutates_args=())
