@@ -124,6 +124,13 @@ def test_hard_inputs_on_the_way_of_large_wide_samples(route, case):
         check_get_mmd(x, y, **options)
 
 
+@only("cpu")
+@pytest.mark.parametrize("estimator", ["biased", "unbiased"])
+def test_a_polynomial_of_wide_rows(route, estimator):
+    with mock.patch.multiple(tiles, CPU_SIDE=32, WIDE_FEATURES=6), mock.patch.object(products, "SQUARE_STRIP", 20):
+        check_mmd2(*route.samples(100, 70, 6), mmd_cuda.Polynomial(), estimator=estimator)
+
+
 @given(
     n=st.integers(1, 9),
     m=st.integers(1, 9),

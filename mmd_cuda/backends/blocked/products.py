@@ -28,11 +28,12 @@ def add_product(total: Tensor, a: Tensor, b: Tensor, alpha: float = 1) -> Tensor
     return total.baddbmm_(a, b, alpha=alpha)
 
 
-def add_square(total: Tensor, a: Tensor, alpha: float) -> None:
+def add_square(total: Tensor, a: Tensor, alpha: float = 1) -> Tensor:
     """Add `alpha * a @ a.mT` to a symmetric `total`. The blocks below the diagonal are copies of those above."""
     for rows in strips(0, a.shape[1], SQUARE_STRIP):
         add_product(total[:, rows, rows.start :], a[:, rows], a[:, rows.start :].mT, alpha)
         total[:, rows.stop :, rows] = total[:, rows, rows.stop :].mT
+    return total
 
 
 def _suits_onednn(a: Tensor, b: Tensor) -> bool:

@@ -28,6 +28,10 @@ class Tile(ABC):
     def pull(self, falls: Tensor, on_columns: bool, pulls: Pulls) -> None:
         """Add `sum over j of falls[i, j] * (z_j - z_i)` for each row `i`, or the like for each column."""
 
+    def _is_wide_square(self) -> bool:
+        """Whether it pays to copy the products below the diagonal."""
+        return self.rows == self.columns and self.cloud.branches and self.cloud.operands.x.shape[2] >= WIDE_FEATURES
+
     def _oriented(self, falls: Tensor, on_columns: bool) -> tuple[Tensor, slice, slice]:
         return (falls.mT, self.columns, self.rows) if on_columns else (falls, self.rows, self.columns)
 
@@ -37,7 +41,11 @@ class InnerProductTile(Tile):
 
     def evaluate(self, with_fall: bool) -> tuple[Tensor, Tensor | None]:
         points = self.cloud.points
-        products = product(points[:, self.rows], points[:, self.columns].mT)
+        own = points[:, self.rows]
+        if self._is_wide_square():
+            products = add_square(own.new_zeros(len(own), own.shape[1], own.shape[1]), own)
+        else:
+            products = product(own, points[:, self.columns].mT)
         return polynomial(self.cloud.profile, products, points.shape[-1], with_fall)
 
     def pull(self, falls: Tensor, on_columns: bool, pulls: Pulls) -> None:
@@ -75,7 +83,7 @@ class GramTile(Tile):
     def __init__(self, cloud: Cloud, rows: slice, columns: slice) -> None:
         super().__init__(cloud, rows, columns)
         self.t = cloud.norms[:, rows] + cloud.norms[:, columns].mT
-        if rows == columns and cloud.branches and cloud.centred.shape[2] >= WIDE_FEATURES:
+        if self._is_wide_square():
             add_square(self.t, cloud.centred[:, rows], alpha=-2)
         else:
             add_product(self.t, cloud.centred[:, rows], cloud.centred[:, columns].mT, alpha=-2)
