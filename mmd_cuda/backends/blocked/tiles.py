@@ -144,6 +144,6 @@ def open_tile(cloud: Cloud, rows: slice, columns: slice) -> Tile:
 
 
 def tile_side(device: torch.device, features: int) -> int:
-    """Rows and columns of a tile: within the cache on the CPU."""
+    """Rows and columns of a tile: on the CPU within the cache, unless the rows are wide."""
     side = CPU_SIDE * (1 + (features >= WIDE_FEATURES)) if device.type == "cpu" else ACCELERATOR_SIDE
     return max(16, min(side, (1 << 22) // features))
