@@ -76,6 +76,12 @@ MMD_DEVICE T row_weight(const Job& job, int side, int row) {
   return weights ? T(weights[int64_t(blockIdx.y) * job.task.size[side] + row]) : T(1);
 }
 
+// A side's total weight. The weights of 1 are summed apart, so that taking off one that dwarfs the rest loses no digits.
+struct Total {
+  double whole, fraction;
+  MMD_DEVICE double without(double weight) const { return (whole - trunc(weight)) + (fraction - (weight - trunc(weight))); }
+};
+
 template <class T>
 MMD_DEVICE T& matrix_entry(const Job& job, int row, int column) {
   const int64_t* strides = job.call.matrix_strides;

@@ -16,6 +16,7 @@ constexpr double kGaussianReach = 30;  // widths beyond which a Gaussian is too 
 constexpr double kBlur = 0x1p-15;      // times |a|^2: more than rounding can add to D
 constexpr double kCuspGuard = 0x1p-12;  // of the spread or the narrowest width: a cusp is too steep for float16 within
 constexpr double kLightWeights = 0x1p-12;  // a lower mean weight makes products of two weights underflow
+constexpr double kLargestGain = 4;  // of a coefficient over the biased one: more would magnify the underflow of light rows
 
 struct Header {
   double coefficient[3];
@@ -58,6 +59,8 @@ MMD_DEVICE void make_header(const Job& job, const Plan<float>& plan, const Censu
     header.visits[side][0] = job.task.visits[side][0], header.visits[side][1] = job.task.visits[side][1];
     header.gradient[side] = job.task.gradient[side], header.size[side] = job.task.size[side];
     if (job.task.path == Path::kWide && census.size[side] < kLightWeights * census.live[side]) header.trusts_weights = false;
+    double gain = fabs(plan.coefficient[2 * side]) * census.size[side] * census.size[side];
+    if (job.call.weights[side] && gain > kLargestGain) header.trusts_weights = false;
   }
 
   // No row is farther from the centre than the root of all rows' squares.

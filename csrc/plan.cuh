@@ -17,7 +17,7 @@ struct Plan {
   double gain;         // from a pull to a gradient
   double at_zero;      // k(0)
   double spread;       // the mean of D
-  double total[2];     // each side's weight
+  Total total[2];
   double coefficient[3];
   bool is_ladder;
   // A term is amplitude * f(D * rate), and its fall is steepness * fall(D * rate). A Gaussian's rate is in base 2.
@@ -36,7 +36,7 @@ MMD_DEVICE double power_of_two_below(double value) {
 
 // One thread calls it. Its twin in PyTorch is `Cloud`.
 template <class T>
-MMD_DEVICE void make_plan(const Job& job, double spread, const double (&total)[2], Plan<T>& plan) {
+MMD_DEVICE void make_plan(const Job& job, double spread, const Total (&total)[2], Plan<T>& plan) {
   const Profile& profile = job.profile;
   double bandwidth = job.call.bandwidth ? job.call.bandwidth[blockIdx.y] : job.call.fixed_bandwidth;
   if (bandwidth == 0) bandwidth = spread == 0 ? 1 : spread;
@@ -81,7 +81,7 @@ template <class T>
 MMD_DEVICE double settle_row(const Job& job, const Plan<T>& plan, int side, int row, int other, double sum) {
   const Task& task = job.task;
   double weight = row_weight<T>(job, side, row);
-  sum -= plan.at_zero * (plan.total[other] - (side == other ? weight : 0));
+  sum -= plan.at_zero * plan.total[other].without(side == other ? weight : 0);
   if (!task.visits[side][other] || (plan.spread == 0 && weight != 0 && is_radial(job))) sum = 0;
   sum *= plan.height;
   int64_t slot = int64_t(blockIdx.y) * (task.rows[0] + task.rows[1]) + side * task.rows[0] + row;

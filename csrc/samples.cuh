@@ -48,7 +48,8 @@ MMD_DEVICE const Input* features_of(const Job& job, Row row) {
 MMD_DEVICE bool is_live(const Job& job, Row row) { return row_weight<double>(job, row.side, row.index) != 0; }
 
 struct Census {
-  double live[2], total[2], size[2];  // of each side: its rows with weight, their weights' sum, and that of |weight|
+  double live[2], size[2];  // of each side: its rows with weight, and the sum of |weight|
+  Total total[2];
 };
 
 // All threads of the block call it.
@@ -57,16 +58,17 @@ MMD_DEVICE Census take_census(const Job& job) {
   Census census;
 #pragma unroll
   for (int side = 0; side < 2; ++side) {
-    census.live[side] = census.total[side] = census.size[side] = job.task.size[side];
+    census.live[side] = census.size[side] = job.task.size[side];
+    census.total[side] = {census.size[side], 0};
     if (!job.call.weights[side]) continue;
-    double live = 0, total = 0, size = 0;
+    double live = 0, whole = 0, fraction = 0, size = 0;
     for (int row = threadIdx.x; row < job.task.size[side]; row += blockDim.x) {
       live += is_live(job, {side, row});
-      total += row_weight<T>(job, side, row);
-      size += fabs(row_weight<T>(job, side, row));
+      double weight = row_weight<T>(job, side, row);
+      whole += trunc(weight), fraction += weight - trunc(weight), size += fabs(weight);
     }
     census.live[side] = block_sum(live);
-    census.total[side] = block_sum(total);
+    census.total[side] = {block_sum(whole), block_sum(fraction)};
     census.size[side] = block_sum(size);
   }
   return census;

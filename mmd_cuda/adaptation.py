@@ -9,7 +9,7 @@ from torch import Tensor
 from . import checks
 from .joint import Weighting, linear_estimate, quadratic_form
 from .kernels import Kernel, or_default
-from .problem import compute_dtype, pair_weights, sum_dtype
+from .problem import compute_dtype, pair_counts, sum_dtype
 
 
 def lmmd(
@@ -99,7 +99,7 @@ def jmmd(
         return linear_estimate(layers)
 
     checks.pooled_rows(n + m, "source_layers and target_layers")
-    xx, xy, yy = (1 / pairs for pairs in pair_weights((n, n), (m, m), estimator == "unbiased"))
+    xx, xy, yy = (1 / pairs for pairs in pair_counts(n, m, estimator == "unbiased"))
 
     def factors(rows: Tensor) -> tuple[Tensor, Tensor]:
         in_y = (rows >= n).to(sum_dtype(rows.device))

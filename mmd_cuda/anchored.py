@@ -83,10 +83,11 @@ class ReferenceMMD(nn.Module):
         settings, sources = self._state()
         copies, dtype = [tensor.clone() for tensor in sources], compute_dtype(dtype)
         weights = row_weights.checked("weights", self.weights, "reference", self.reference)
-        rows, weights, rule_value = row_weights.clear_padding(copies[0], weights), row_weights.relative(weights), None
+        rows, unbiased, rule_value = row_weights.clear_padding(copies[0], weights), self.estimator == "unbiased", None
+        weights = row_weights.relative(weights, unbiased)
         if isinstance(self.kernel, RadialKernel) and self.kernel.rule:
             rule_value = self.kernel.rule_value(Operands(rows.to(dtype), None, weights))
-        normalisers, versions = row_weights.normalisers(None, weights, self.estimator == "unbiased"), _versions(sources)
+        normalisers, versions = row_weights.normalisers(None, weights, unbiased), _versions(sources)
         derived = _Derived(settings, sources, copies, versions, dtype, rows, weights, normalisers, rule_value, None)
         return derived._replace(own_term=functions.sweep(*self._bind(derived, rows[:2].to(dtype), (0.0, 0.0, 1.0))))
 

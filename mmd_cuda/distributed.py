@@ -51,16 +51,17 @@ def global_mmd2(
             gathered[side] = _gather(own.detach()[..., None], shards.sizes[side], group)[..., 0]
     bound, spec = kernel.bind(Operands(everything[0], everything[1], gathered[0], gathered[1]), group)
 
-    rank, world = dist.get_rank(group), dist.get_world_size(group)
+    rank, world, unbiased = dist.get_rank(group), dist.get_world_size(group), estimator == "unbiased"
     relative: list[Tensor | None] = [None, None]
     for side, (own, others) in enumerate(zip(local, gathered, strict=True)):
         before = sum(shards.sizes[side][:rank])
         everything[side] = everything[side].roll(-before, -2)
         if own is not None and others is not None:
             own = own.detach() + world * (own - own.detach())  # DDP divides each gradient by the world size
-            relative[side] = weights.relative(torch.cat([own, others.roll(-before, -1)[..., own.shape[-1] :]], -1))
-    normalisers = weights.normalisers(relative[0], relative[1], estimator == "unbiased")
-    spec = spec._replace(unbiased=estimator == "unbiased", precise=True, share=(x.shape[-2], y.shape[-2]))
+            others = others.roll(-before, -1)[..., own.shape[-1] :]
+            relative[side] = weights.relative(torch.cat([own, others], -1), unbiased)
+    normalisers = weights.normalisers(relative[0], relative[1], unbiased)
+    spec = spec._replace(unbiased=unbiased, precise=True, share=(x.shape[-2], y.shape[-2]))
     operands = Operands(everything[0], everything[1], relative[0], relative[1], normalisers, bound.bandwidth, bound.mix)
     needs = [torch.is_grad_enabled() and t is not None and t.requires_grad for t in (x, y, *operands[2:])]
     needs[4] = shards.weights_learn

@@ -55,7 +55,7 @@ def mmd2(
     checks.pooled_rows(x.shape[-2] + y.shape[-2])
     unbiased = estimator == "unbiased"
     x, y = weights.clear_padding(x, x_weights), weights.clear_padding(y, y_weights)
-    relative = weights.relative(x_weights), weights.relative(y_weights)
+    relative = weights.relative(x_weights, unbiased), weights.relative(y_weights, unbiased)
     operands, spec = kernel.bind(Operands(x, y, *relative, weights.normalisers(*relative, unbiased)))
     return functions.sweep(operands, spec._replace(unbiased=True) if unbiased else spec)
 

@@ -11,7 +11,7 @@ from .backends import primitives
 from .backends.blocked.products import add_product
 from .kernels import Kernel
 from .moments import moments, settle_bandwidth
-from .problem import Operands, Spec, pair_weights, product_dtype, strips, sum_dtype
+from .problem import Operands, Spec, pair_counts, product_dtype, strips, sum_dtype
 
 CPU_SIDE, ACCELERATOR_SIDE = 1024, 4096
 DRAWS_AT_ONCE, MARK_BYTES, RANDOM_KEYS = 2048, 1 << 27, 1 << 22
@@ -102,5 +102,5 @@ def _statistics(
             linear[0].item()  # keeps the progress bar in step with the device
     total = row_sums.sum()
     within = quadratic + 2 * share * linear - share**2 * total
-    xx, xy, yy = (1 / pairs for pairs in pair_weights((smaller, smaller), (larger, larger), unbiased=True))
+    xx, xy, yy = (1 / pairs for pairs in pair_counts(smaller, larger, unbiased=True))
     return xx * within - 2 * xy * (linear - within) + yy * (total - 2 * linear + within), largest

@@ -91,16 +91,16 @@ def product_dtype(dtype: torch.dtype, device: torch.device) -> torch.dtype:
     return compute_dtype(dtype) if library.matmul.fp32_precision in ("none", "ieee") else sum_dtype(device)
 
 
-def pair_weights(x: tuple[Any, Any], y: tuple[Any, Any], unbiased: bool) -> tuple[Any, Any, Any]:
-    """The weight of the pairs that each block averages, from each side's sum of `w` and of `w^2`."""
-    x_pairs, y_pairs = (total * total - squares if unbiased else total * total for total, squares in (x, y))
-    return x_pairs, x[0] * y[0], y_pairs
+def pair_counts(n: int, m: int, unbiased: bool) -> tuple[int, int, int]:
+    """The pairs that each block averages."""
+    return n * (n - unbiased), n * m, m * (m - unbiased)
 
 
 def coefficients(spec: Spec, n: int, m: int, weighted: tuple[bool, bool]) -> tuple[float, float, float]:
     """The blocks' coefficients. A `weighted` side leaves its part of them to `Operands.normalisers`."""
-    xx, xy, yy = pair_weights((1, 0) if weighted[0] else (n, n), (1, 0) if weighted[1] else (m, m), spec.unbiased)
-    return spec.blocks[0] / xx, spec.blocks[1] / xy, spec.blocks[2] / yy
+    xx, _, yy = pair_counts(n, m, spec.unbiased)
+    (xx, n), (yy, m) = (1, 1) if weighted[0] else (xx, n), (1, 1) if weighted[1] else (yy, m)
+    return spec.blocks[0] / xx, spec.blocks[1] / (n * m), spec.blocks[2] / yy
 
 
 def strips(start: int, stop: int, longest: int) -> list[slice]:

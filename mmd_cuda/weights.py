@@ -7,9 +7,10 @@ from torch import Tensor
 
 from . import checks
 from .autograd.modes import is_transformed
-from .problem import pair_weights, sum_dtype
+from .problem import sum_dtype
 
 LARGEST_PADDING = 1e15  # squares of more could overflow float32
+LIGHTEST_REST = 2.0**-52  # beside a weight of 1; a lighter rest gives the same unbiased estimate
 
 
 def checked(name: str, weights: Any, rows_name: str, rows: Tensor) -> Tensor | None:
@@ -34,12 +35,18 @@ def clear_padding(rows: Tensor, weights: Tensor | None) -> Tensor:
     return rows.masked_fill(padding, 0)
 
 
-def relative(weights: Tensor | None) -> Tensor | None:
+def relative(weights: Tensor | None, unbiased: bool) -> Tensor | None:
     """Over their largest, so that equal weights are exactly 1 in any dtype. NaN where they are invalid."""
     if weights is None:
         return None
     constant = weights.detach()
-    return weights / constant.amax(-1, keepdim=True).masked_fill(constant.amin(-1, keepdim=True) < 0, torch.nan)
+    largest, at = constant.max(-1, keepdim=True)
+    unit = largest.masked_fill(constant.amin(-1, keepdim=True) < 0, torch.nan)
+    if not unbiased:
+        return weights / unit
+    # Without the pairs i = j, the rest counts however light it is. So it is lifted into the range of float32.
+    rest = (constant / unit).scatter(-1, at, 0).sum(-1, keepdim=True)
+    return weights / (unit * (rest / LIGHTEST_REST).clamp_max(1)).expand_as(weights).scatter(-1, at, unit)
 
 
 def normalisers(x_weights: Tensor | None, y_weights: Tensor | None, unbiased: bool) -> Tensor | None:
@@ -47,9 +54,18 @@ def normalisers(x_weights: Tensor | None, y_weights: Tensor | None, unbiased: bo
     either = y_weights if x_weights is None else x_weights
     if either is None:
         return None
-    x, y = (
-        (either.new_ones(either.shape[:-1]), 0) if w is None else (w.sum(-1), w.square().sum(-1) if unbiased else 0)
-        for w in (x_weights, y_weights)
+    (x_total, xx), (y_total, yy) = (
+        (either.new_ones(either.shape[:-1]),) * 2 if w is None else _totals(w, unbiased) for w in (x_weights, y_weights)
     )
-    blocks = torch.stack(pair_weights(x, y, unbiased), -1).reciprocal()
+    blocks = torch.stack([xx, x_total * y_total, yy], -1).reciprocal()
     return blocks + 0 * blocks.detach().sum(-1, keepdim=True)  # one NaN: all NaN
+
+
+def _totals(weights: Tensor, unbiased: bool) -> tuple[Tensor, Tensor]:
+    """The weight of the rows, and of the pairs among them. The largest is kept apart, or the rest could cancel."""
+    total = weights.sum(-1)
+    if not unbiased:
+        return total, total * total
+    rest = weights.scatter(-1, weights.argmax(-1, keepdim=True), 0)
+    largest, light = (weights - rest).sum(-1), rest.sum(-1)
+    return total, light * (2 * largest + light) - rest.square().sum(-1)

@@ -183,6 +183,24 @@ def test_only_ill_conditioned_data_leaves_the_fast_path(route):
     assert "ill-conditioned" in explain(x, torch.cat([y, x[:1]]), mmd_cuda.Energy())
 
 
+@only("streamed", "wide")
+@pytest.mark.parametrize("call", ["matrix", "biased", "unbiased"])
+def test_matrices_and_ordinary_weights_stay_on_the_tensor_cores(route, call):
+    x, y = route.samples(150, 140, 70)
+    weights = torch.randn(150, device=x.device).softmax(0)
+    launch, repairs = fused._launch, []
+
+    def counting(job, *arguments):
+        scratch = launch(job, *arguments)
+        repairs.append(int(scratch[job.repairs_at :][:4].view(torch.int32)) if job.tensor_cores else None)
+
+    with mock.patch.object(fused, "_launch", counting):
+        x.requires_grad_()
+        result = kernel_matrix(x, y) if call == "matrix" else mmd_cuda.mmd2(x, y, estimator=call, x_weights=weights)
+        result.sum().backward()
+    assert set(repairs) == {0}
+
+
 @only("small", "few", "streamed")
 def test_a_batch_that_exceeds_the_scratch_budget_is_cut(route):
     x, y = route.samples(9, 6, batch=(3,))

@@ -142,11 +142,29 @@ def test_weights_and_their_gradients(route, kernel, estimator):
         assert_near(tensor.grad, expected.grad)
 
 
-def test_one_weight_that_dwarfs_the_rest(route):
+@pytest.mark.parametrize("light", [1e-3, 1e-5, 1e-9, 1e-16, 1e-60])
+def test_one_weight_that_dwarfs_the_rest(route, light):
     x, y = route.samples(100, 60)
-    u, v = route.put(torch.rand(100) * 1e-5, torch.rand(60) * 1e-5)
+    u, v = route.put(*(torch.rand(rows, dtype=torch.float64) * light for rows in (100, 60)))
     u[5] = v[9] = 1
     check_mmd2(x, y, estimator="unbiased", x_weights=u, y_weights=v)
+    check_mmd2(x, y, Energy(), estimator="unbiased", y_weights=v)
+
+
+@in_float64
+@pytest.mark.parametrize("gap", [8, 25, 200])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_the_logits_of_a_collapsed_softmax_get_their_gradient(route, gap, dtype):
+    x, y = route.samples(70, 50, dtype=dtype)
+    logits = torch.randn(70, dtype=torch.float64, device=x.device)
+    logits[5] += gap
+    check_mmd2(x, y, estimator="unbiased", x_weights=logits.softmax(0))
+    logits.requires_grad_()
+    ours, exact = (
+        torch.autograd.grad(function(x.to(to), y.to(to), estimator="unbiased", x_weights=logits.exp()), logits)[0]
+        for function, to in ((mmd2, dtype), (truth.mmd2, torch.float64))
+    )
+    assert_near(ours, exact, truth.TOLERANCES[dtype][2])
 
 
 @pytest.mark.parametrize("kernel", [None, Laplace("median")], ids=["default", "laplace"])

@@ -68,7 +68,8 @@ def estimate(values, n, estimator="biased", u=None, v=None):
     u, v = u / u.sum(), v / v.sum()
     if estimator == "biased":
         return u @ xx @ u + v @ yy @ v - 2 * u @ xy @ v
-    own = [w @ (block.triu(1) + block.tril(-1)) @ w / (1 - w @ w) for w, block in ((u, xx), (v, yy))]
+    pairs = [torch.outer(w, w).triu(1) for w in (u, v)]
+    own = [(weights * block).sum() / weights.sum() for weights, block in zip(pairs, (xx, yy), strict=True)]
     return own[0] + own[1] - 2 * u @ xy @ v
 
 

@@ -29,7 +29,8 @@ def sweep(task: Task, cloud: Cloud, buffers: Buffers) -> None:
     largest = coefficients.abs().amax((1, 2), keepdim=True).clamp_min_(torch.finfo(coefficients.dtype).tiny)
     sums = _strip_pairs(task, cloud, coefficients / largest, pulls)
     weights = by_side.sum(2, keepdim=True)
-    sums -= cloud.at_zero * (by_side.sum(1, keepdim=True) - by_side)
+    for part in (by_side.trunc(), by_side.frac()):  # apart, so that a weight that dwarfs the rest costs no digits
+        sums -= cloud.at_zero * (part.sum(1, keepdim=True) - part)
     sums.masked_fill_((weights != 0) & (cloud.spread == 0), 0).mul_(cloud.height)
     swept = [slice(0, task.rows[0]), slice(n, n + task.rows[1])]
     if task.rows != task.sizes:
