@@ -15,6 +15,7 @@ constexpr double kClose = 1.0 / 16;
 constexpr double kGaussianReach = 30;  // widths beyond which a Gaussian is too flat for the error of D to matter
 constexpr double kBlur = 0x1p-15;      // times |a|^2: more than rounding can add to D
 constexpr double kCuspGuard = 0x1p-12;  // of the spread or the narrowest width: a cusp is too steep for float16 within
+constexpr double kClumpWidth = 1.0 / 1600;  // of D in a clump, over the spread, where that is the narrowest width
 constexpr double kLightWeights = 0x1p-12;  // a lower mean weight makes products of two weights underflow
 constexpr double kLargestGain = 4;  // of a coefficient over the biased one: more would magnify the underflow of light rows
 
@@ -32,7 +33,7 @@ struct Header {
 
   // For `pack` alone. Distances here are over the widest width.
   double stretch, slack, spread;
-  bool trusts_weights;
+  bool trusts_products;
 };
 static_assert(sizeof(Header) <= kHeaderBytes);
 
@@ -51,16 +52,16 @@ MMD_DEVICE void make_header(const Job& job, const Plan<float>& plan, const Censu
   header.boosted = layout.boosted / kAlignment, header.workspace = layout.workspace / kAlignment;
   header.sums = layout.sums / kAlignment, header.pulls = layout.pulls / kAlignment;
   header.width = layout.width, header.operand_width = layout.operand_width, header.rounds = layout.rounds;
-  header.is_ladder = plan.is_ladder, header.alpha = profile.parameter[0], header.height = plan.height, header.trusts_weights = true;
+  header.is_ladder = plan.is_ladder, header.alpha = profile.parameter[0], header.height = plan.height, header.trusts_products = true;
   for (int block = 0; block < 3; ++block) header.coefficient[block] = plan.coefficient[block];
 #pragma unroll
   for (int side = 0; side < 2; ++side) {
     header.tiles[side] = layout.tiles[side], header.swept_tiles[side] = layout.swept_tiles[side];
     header.visits[side][0] = job.task.visits[side][0], header.visits[side][1] = job.task.visits[side][1];
     header.gradient[side] = job.task.gradient[side], header.size[side] = job.task.size[side];
-    if (job.task.path == Path::kWide && census.size[side] < kLightWeights * census.live[side]) header.trusts_weights = false;
+    if (job.task.path == Path::kWide && census.size[side] < kLightWeights * census.live[side]) header.trusts_products = false;
     double gain = fabs(plan.coefficient[2 * side]) * census.size[side] * census.size[side];
-    if (job.call.weights[side] && gain > kLargestGain) header.trusts_weights = false;
+    if (job.call.weights[side] && gain > kLargestGain) header.trusts_products = false;
   }
 
   // No row is farther from the centre than the root of all rows' squares.
@@ -79,6 +80,11 @@ MMD_DEVICE void make_header(const Job& job, const Plan<float>& plan, const Censu
   double fall_unit = plan.is_ladder || bound == 0 ? 1 : bound / kLargestFall;
   for (int s = 0; s < profile.terms; ++s) header.steepness[s] = plan.steepness[s] / fall_unit;
   header.pull_factor = fall_unit / (kBoost * kBoost * stretch);
+}
+
+// The share of the spread below which a pair counts towards a clump. At a cusp, such pairs are too close in any case.
+MMD_DEVICE double clump_share(const Header& header) {
+  return header.slack > 0 ? fmin(kClumpWidth * header.spread / header.slack, kClose / 2) : 0;
 }
 
 // The distance, over the widest width, below which products are not trusted for a row of this squared norm.

@@ -21,6 +21,7 @@ constexpr int kFewFeatures = 8;
 constexpr int kMomentFeatures = 32;  // of a block of `sum_moments`
 constexpr int kFinishRows = 32;      // of a block of `finish`
 constexpr int kLinearRows = 32;      // of a block of `linear`
+constexpr int kSketches = 64;        // rows that are searched for clumps
 constexpr int kAlignment = 256;      // bytes, of every part of the scratch memory
 constexpr int kHeaderBytes = 1024;
 constexpr int kPlanBytes = 2048;
@@ -63,6 +64,7 @@ struct Layout {
   int64_t selection;                             // the median
   int64_t sums, pulls;                           // [spans][swept rows][2 or width]
   int64_t high, low, norms, limits, boosted, workspace;  // the tensor cores
+  int64_t sketches;                              // one product; 0 otherwise
   int64_t bytes;
 };
 

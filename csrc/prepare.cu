@@ -1,4 +1,5 @@
 // Before a large sweep: the features' moments, the plan, and the points packed into whole tiles if the path has any.
+#include "clumps.cuh"
 #include "header.cuh"
 #include "schedule.cuh"
 
@@ -21,13 +22,16 @@ MMD_DEVICE Row anchor_row(const Job& job) {
   return pooled_row(job, first);
 }
 
-// A block sums z - anchor and its square for 32 features, over one chunk of the rows.
+// A block sums z - anchor and its square for 32 features, over one chunk of the rows. Blocks past those sketch rows.
 template <class Input>
 __global__ void __launch_bounds__(kThreads) sum_moments(MMD_JOB) {
   __shared__ double parts[2][kWarps][kMomentFeatures];
   int chunks = job.layout.moment_chunks, chunk = blockIdx.x % chunks, d = job.task.features;
   int lane = threadIdx.x % 32, warp = threadIdx.x / 32, c = blockIdx.x / chunks * kMomentFeatures + lane;
   Row first = anchor_row(job);
+  if (int past = int(blockIdx.x) - chunks * ceil_div(d, kMomentFeatures); past >= 0) {
+    return sketch_row(job, past * kWarps + warp, features_of<Input>(job, first));
+  }
   double sum = 0, squares = 0;
   if (c < d) {
     double anchor = is_radial(job) ? widen(features_of<Input>(job, first)[c]) : 0;
@@ -63,13 +67,18 @@ __global__ void __launch_bounds__(kThreads) plan_problem(MMD_JOB) {
     scratch<T>(job, job.layout.centre)[c] = is_radial(job) ? T(widen(anchor[c]) + sum / live) : 0;
     scatter += is_radial(job) ? squares - sum * (sum / live) : squares;
   }
-  scatter = block_sum(scatter);
-  if (threadIdx.x != 0) return;
+  double spread = 2 * block_sum(scatter) / fmax(live - 1, 1.0);
   Plan<T>& plan = *scratch<Plan<T>>(job, job.layout.plan);
-  make_plan(job, 2 * scatter / fmax(live - 1, 1.0), census.total, plan);
+  if (threadIdx.x == 0) make_plan(job, spread, census.total, plan);
   if constexpr (sizeof(T) == 4) {
-    if (job.layout.operand_width) make_header(job, plan, census, *scratch<Header>(job, 0));
+    Header& header = *scratch<Header>(job, 0);
+    if (threadIdx.x == 0 && job.layout.operand_width) make_header(job, plan, census, header);
+    if (job.layout.sketches) {
+      __syncthreads();
+      if (is_clumped(job, clump_share(header) * spread) && threadIdx.x == 0) header.trusts_products = false;
+    }
   }
+  if (threadIdx.x != 0) return;
   int* counters = scratch<int>(job, job.layout.counters);
   counters[kBlocksDone] = counters[kRepairedBlocks] = 0;
   if (job.task.kind == Kind::kSweep && !swept_rows(job)) store_loss<T>(job, 0);  // an empty share launches no `finish`
@@ -103,7 +112,7 @@ MMD_DEVICE void pack_operands(const Job& job, const Input* features, float weigh
   bool in_range = norm < 0x1p30, matters = features && (weight != 0 || job.task.row_sums);
   double base = exponent_base(job.profile);
   norm *= header.product_factor / -2.0;
-  double limit = in_range && header.trusts_weights ? closeness_limit(job, header, norm / base) * base : INFINITY;
+  double limit = in_range && header.trusts_products ? closeness_limit(job, header, norm / base) * base : INFINITY;
   scratch<float>(job, layout.norms)[slot] = matters ? norm : 2 * norm + header.spread * base;  // padding stays far
   scratch<float>(job, layout.limits)[slot] = matters ? limit : -INFINITY;
   scratch<float>(job, layout.boosted)[slot] = weight * kBoost;
@@ -138,7 +147,8 @@ void launch_prepare(const Job& job) {
   const Layout& layout = job.layout;
   with_input_type(job, [&](auto input) {
     using Input = decltype(input);
-    launch(sum_moments<Input>, int64_t(layout.moment_chunks) * ceil_div(job.task.features, kMomentFeatures), kThreads, job);
+    int64_t blocks = int64_t(layout.moment_chunks) * ceil_div(job.task.features, kMomentFeatures);
+    launch(sum_moments<Input>, blocks + (layout.sketches ? kSketches / kWarps : 0), kThreads, job);
     launch(plan_problem<Input>, 1, kThreads, job);
     launch(pack<Input>, (layout.tiles[0] + layout.tiles[1]) * (kTile / kWarps), kThreads, job);
   });

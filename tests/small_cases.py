@@ -4,7 +4,7 @@ import sys
 
 import torch
 
-from mmd_cuda import Energy, Gaussian, backend, get_MMD, guassian_kernel, kernel_matrix, mmd2
+from mmd_cuda import Energy, Gaussian, backend, get_MMD, guassian_kernel, kernel_matrix, mmd2, reference
 
 from .routes import card, few_processors
 from .truth import assert_near, value_and_gradient
@@ -41,6 +41,9 @@ def main(names, device):
                     exact = value_and_gradient(losses, x, y, torch.float64)
                 for actual, expected in zip(ours, exact, strict=True):
                     assert_near(actual.cpu(), expected)
+        x, y = torch.randn(2, 257, 41, dtype=torch.bfloat16)  # on tensor cores: one product, and the search for clumps
+        with backend(name):
+            assert_near(get_MMD(x.to(device), y.to(device)).cpu(), reference.get_MMD(x.double(), y.double()), 1e-3)
     print("all small cases agree")
 
 

@@ -15,6 +15,7 @@ from mmd_cuda.backends import fused
 from mmd_cuda.backends.blocked import products, tiles
 from mmd_cuda.problem import Operands
 
+from . import truth
 from .hard_inputs import HARD_INPUTS
 from .routes import few_processors, in_float64, only
 from .truth import LADDER, assert_near, check_get_mmd, check_mmd2, matrix, value_and_gradient
@@ -63,7 +64,7 @@ def test_float64(route, case):
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_half_precision(route, dtype):
-    x, y = route.samples(130, 128, dtype=dtype)
+    x, y = route.samples(258, 256, dtype=dtype)
     check_get_mmd(x, y)
     assert value_and_gradient(get_MMD, x, y)[1].dtype == dtype
 
@@ -71,9 +72,44 @@ def test_half_precision(route, dtype):
 @only("streamed", "wide")
 @pytest.mark.parametrize("case", ["offset 1e3", "clusters 1e3 apart", "nearly the same", "narrow bandwidth"])
 def test_tf32_takes_one_product(route, tf32, case):
-    x, y, options = HARD_INPUTS[case](*route.samples(128, 128))
+    x, y, options = HARD_INPUTS[case](*route.samples(256, 256))
     assert "one float16 product" in explain(x, y)
     check_get_mmd(x, y, "tf32", **options)
+
+
+@only("streamed", "wide")
+@pytest.mark.parametrize(
+    ("clumps", "spread", "narrowest"), [(2, 0, 0.25), (2, 1e-3, 0.25), (10, 0.01, 0.03), (40, 0, 0.03)]
+)
+def test_one_product_on_tight_clumps(route, tf32, clumps, spread, narrowest):
+    centres, labels = route.samples(clumps, 1, 9)[0], torch.arange(256) % clumps
+    moved = centres + 0.01 * torch.randn_like(centres)
+    x, y = (rows[labels] + spread * torch.randn_like(rows[labels]) for rows in (centres, moved))
+    check_mmd2(x, y, Gaussian("mean", (narrowest, 1)), "tf32")
+
+
+@only("streamed", "wide")
+@pytest.mark.parametrize("kind", ["ordinary", "sparse", "ten classes", "some repeats", "huge"])
+def test_one_product_serves_data_without_tight_clumps(route, tf32, kind):
+    x, y = route.samples(300, 270, 200 if kind == "sparse" else 32)
+    x, y = {
+        "ordinary": (x, y),
+        "sparse": ((x - 3).relu(), (y - 3.4).relu()),
+        "ten classes": (x / 4 + y[torch.arange(300) % 10], y / 4 + y[torch.arange(270) % 10]),
+        "some repeats": (x[torch.randint(300, (300,))], y),
+        "huge": (x * 1e25, y * 1e25),
+    }[kind]
+    assert "well conditioned, so all distances take one" in explain(x, y)
+
+
+@only("streamed", "wide")
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_padding_does_not_count_towards_one_product(route, dtype):
+    x, y = route.samples(256, 256, 9, dtype)
+    weights = (torch.arange(256, device=x.device) < 3).float()
+    padded = mmd_cuda.mmd2(x, y, estimator="unbiased", x_weights=weights, y_weights=weights)
+    exact = truth.mmd2(x[:3].double(), y[:3].double(), estimator="unbiased")
+    assert abs(padded - exact) <= 2e-6 * len(LADDER)  # the limit where the loss happens to be 0
 
 
 @pytest.mark.parametrize("case", HARD_INPUTS)

@@ -116,12 +116,12 @@ def check_get_mmd(x, y, precision=None, **options):
     assert_contract(*get_mmd_case(mmd_cuda.get_MMD, x, y, **options), precision)
 
 
-def check_mmd2(x, y, kernel=None, **options):
+def check_mmd2(x, y, kernel=None, precision=None, **options):
     z = torch.cat([x, y]).double()
     assert_contract(
         lambda x, y: mmd_cuda.mmd2(x, y, kernel, **options),
         lambda x, y: mmd2(x, y, kernel, **options),
-        *(x, y, float(matrix(z, z, kernel, z).abs().max()), float(bandwidth_of(kernel, z))),
+        *(x, y, float(matrix(z, z, kernel, z).abs().max()), float(bandwidth_of(kernel, z)), precision),
     )
 
 

@@ -15,7 +15,7 @@ from .choice import Path
 
 SCRATCH_BYTES = 1 << 28  # a batch is cut where its problems together would need more
 MOST_PROBLEMS = 1 << 15  # within the limit of a grid's second and third axis
-ONE_PRODUCT_ROWS = 128  # fewer on a side do not average out the rounding to float16
+ONE_PRODUCT_ROWS = 256  # fewer on a side do not average out the rounding to float16
 ONE_PRODUCT_FEATURES = 1 << 14  # longer sums on tensor cores truncate too much
 ALIGNMENT = 256  # `kAlignment` in csrc/job.h
 _DTYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16)  # `Dtype` in csrc/job.h
@@ -63,11 +63,13 @@ def _job(path: Path, task: Task, split: bool, problems: int, device: torch.devic
     return _Job(job.run, job.bytes, together, job.spans, job.repairs_at, tensor_cores)
 
 
-def _needs_split(path: Path, task: Task) -> bool:
+def _needs_split(path: Path, task: Task, operands: Operands) -> bool:
     """Whether the tensor cores take three products for float32 accuracy, or one."""
     if path < Path.STREAMED:
         return False
     if task.kind != Kind.SWEEP or min(task.sizes) < ONE_PRODUCT_ROWS or task.features > ONE_PRODUCT_FEATURES:
+        return True
+    if operands.normalisers is not None:  # weights may leave only a few rows that count
         return True
     return task.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision != "tf32"
 
@@ -75,7 +77,7 @@ def _needs_split(path: Path, task: Task) -> bool:
 def run(path: Path, task: Task, operands: Operands, buffers: Buffers) -> None:
     x = operands.x
     problems = len(x) if x.ndim == 3 else 1
-    job = _job(path, task, _needs_split(path, task), problems, x.device)
+    job = _job(path, task, _needs_split(path, task, operands), problems, x.device)
     if problems <= job.together:
         _launch(job, task, problems, operands, buffers)
         return
@@ -112,7 +114,7 @@ def describe(path: Path, task: Task, operands: Operands) -> str:
     """How one problem gets its distances. On tensor cores that takes a sweep and a sync."""
     if path.backend == "cuda":
         return "all pairs use exact differences"
-    x, split = operands.x, _needs_split(path, task)
+    x, split = operands.x, _needs_split(path, task, operands)
     job = _job(path, task, split, 1, x.device)
     scratch = _launch(job, task, 1, operands, Buffers(x.new_empty((), dtype=sum_dtype(x.device))))
     repairs = int(scratch[job.repairs_at :][:4].view(torch.int32))
