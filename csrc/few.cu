@@ -6,6 +6,8 @@ namespace mmd {
 namespace {
 
 constexpr int kWarps = 4, kRows = kTile / 32, kColumns = kTile / kWarps;
+template <class T, int kFeatures>  // as many as a processor's registers hold
+constexpr int kResidentBlocks = sizeof(T) == 8 ? 2 : kFeatures <= 3 ? 5 : kFeatures == 4 ? 4 : 3;
 
 template <class T, int kFeatures>
 MMD_DEVICE void load_point(const T* source, T (&point)[kFeatures]) {
@@ -25,37 +27,44 @@ MMD_DEVICE void load_point(const T* source, T (&point)[kFeatures]) {
 template <bool kPlain, bool kGradient, class T, int kFeatures>
 MMD_DEVICE void add_columns(const Job& job, const Plan<T>& plan, const T* points, const T* weights, int own_column,
                             const T (&own)[kRows][kFeatures], T (&sums)[kRows], T (&pulls)[kRows][kFeatures]) {
+  constexpr int kRun = sizeof(T) == 4 ? 8 : kColumns;  // of one sum of values, since equal terms round all one way
   T widest_rate = kPlain ? plan.rate[4] : 0;
+#pragma unroll 1
+  for (int run = 0; run < kColumns; run += kRun) {
+    T run_sums[kRows] = {};
 #pragma unroll(kPlain ? 4 : 1)
-  for (int column = 0; column < kColumns; ++column, points += ceil_div(kFeatures, 4) * 4) {
-    T point[kFeatures], differences[kRows][kFeatures], distances[kRows] = {}, values[kRows], falls[kRows];
-    load_point(points, point);
-    T weight = *weights++;
+    for (int column = run; column < run + kRun; ++column, points += ceil_div(kFeatures, 4) * 4) {
+      T point[kFeatures], differences[kRows][kFeatures], distances[kRows] = {}, values[kRows], falls[kRows];
+      load_point(points, point);
+      T weight = *weights++;
 #pragma unroll
-    for (int r = 0; r < kRows; ++r) {
+      for (int r = 0; r < kRows; ++r) {
 #pragma unroll
-      for (int c = 0; c < kFeatures; ++c) {
-        differences[r][c] = point[c] - own[r][c];
-        distances[r] += differences[r][c] * differences[r][c];
+        for (int c = 0; c < kFeatures; ++c) {
+          differences[r][c] = point[c] - own[r][c];
+          distances[r] += differences[r][c] * differences[r][c];
+        }
+        if constexpr (kPlain) ladder(distances[r], widest_rate, values[r], falls[r]);
       }
-      if constexpr (kPlain) ladder(distances[r], widest_rate, values[r], falls[r]);
-    }
-    if constexpr (!kPlain) evaluate(job.profile, plan, distances, values, falls);
+      if constexpr (!kPlain) evaluate(job.profile, plan, distances, values, falls);
 #pragma unroll
-    for (int r = 0; r < kRows; ++r) {
-      if (kPlain || column != own_column + 32 * r) sums[r] += weight * values[r];
-      if constexpr (kGradient) {
+      for (int r = 0; r < kRows; ++r) {
+        if (kPlain || column != own_column + 32 * r) run_sums[r] += weight * values[r];
+        if constexpr (kGradient) {
 #pragma unroll
-        for (int c = 0; c < kFeatures; ++c) pulls[r][c] += weight * falls[r] * differences[r][c];
+          for (int c = 0; c < kFeatures; ++c) pulls[r][c] += weight * falls[r] * differences[r][c];
+        }
       }
     }
+#pragma unroll
+    for (int r = 0; r < kRows; ++r) sums[r] += run_sums[r];
   }
 }
 
 // A block sweeps one tile of rows over one span. A lane holds 4 rows, and each warp takes a quarter of every tile of
 // columns.
 template <class T, int kFeatures>
-__global__ void __launch_bounds__(32 * kWarps) few(MMD_JOB) {
+__global__ void __launch_bounds__(32 * kWarps, kResidentBlocks<T, kFeatures>) few(MMD_JOB) {
   __shared__ double shared_sums[kWarps][kTile][2];
   __shared__ T shared_pulls[kWarps][kFeatures][kTile];
   const Plan<T>& plan = *scratch<Plan<T>>(job, job.layout.plan);

@@ -64,7 +64,7 @@ struct Layout {
   int64_t selection;                             // the median
   int64_t sums, pulls;                           // [spans][swept rows][2 or width]
   int64_t high, low, norms, limits, boosted, workspace;  // the tensor cores
-  int64_t sketches;                              // one product; 0 otherwise
+  int64_t sketches;                              // a sweep on them; 0 otherwise
   int64_t bytes;
 };
 

@@ -76,7 +76,7 @@ Layout lay_out(const Task& task, int problems, int processors, int operand_width
     layout.norms = reserve(rows * sizeof(float));
     layout.limits = reserve(rows * sizeof(float));
     layout.boosted = reserve(rows * sizeof(float));
-    if (!split) layout.sketches = reserve(kSketches * 32 * sizeof(double));
+    if (task.kind == Kind::kSweep) layout.sketches = reserve(kSketches * 32 * sizeof(double));
     layout.workspace = reserve(workspace_bytes);
   }
   return layout;

@@ -20,6 +20,8 @@ from .hard_inputs import HARD_INPUTS
 from .routes import few_processors, in_float64, only
 from .truth import LADDER, assert_near, check_get_mmd, check_mmd2, matrix, value_and_gradient
 
+STEEP = Gaussian("mean", (0.05, 1))
+
 
 @pytest.mark.parametrize(("n", "m"), [(1, 1), (1, 9), (7, 3), (33, 64), (128, 127), (129, 256)])
 def test_ragged_sizes_and_tile_edges(route, n, m):
@@ -221,9 +223,9 @@ def test_only_ill_conditioned_data_leaves_the_fast_path(route):
 
 @only("streamed", "wide")
 @pytest.mark.parametrize("call", ["matrix", "biased", "unbiased"])
-def test_matrices_and_ordinary_weights_stay_on_the_tensor_cores(route, call):
+def test_matrices_weights_and_padding_stay_on_the_tensor_cores(route, call):
     x, y = route.samples(150, 140, 70)
-    weights = torch.randn(150, device=x.device).softmax(0)
+    weights = torch.randn(150, device=x.device).softmax(0) * (torch.arange(150, device=x.device) < 30)
     launch, repairs = fused._launch, []
 
     def counting(job, *arguments):
@@ -268,3 +270,22 @@ def test_many_rows_that_repeat_a_few_values(route, values, d):
     """Equal terms round all one way, and two samples of one distribution leave little to hide that behind."""
     prototypes = torch.randn(values, d)
     check_get_mmd(*route.put(*[prototypes[torch.randint(values, (rows,))] for rows in (900, 700)]))
+
+
+@given(clumps=st.integers(2, 3), gap=st.sampled_from([0, 1e-3, 1e-2]), seed=st.integers(0, 999))
+@pytest.mark.parametrize("kernel", [None, STEEP], ids=["default", "steep"])
+def test_a_handful_of_points_that_the_other_sample_nearly_repeats(route, kernel, clumps, gap, seed):
+    torch.manual_seed(seed)
+    points, moves = route.samples(clumps, clumps)
+    check_mmd2(points[torch.randint(clumps, (120,))], (points + gap * moves)[torch.randint(clumps, (120,))], kernel)
+
+
+@only("cpu", "few")
+@pytest.mark.parametrize(
+    ("spread", "kernel"), [(0, None), (0.01, STEEP), (0.04, STEEP)], ids=["equal", "near", "loose"]
+)
+def test_two_clumps_in_many_draws(route, spread, kernel):
+    for _ in range(12):
+        points, moves = route.samples(2, 2, 3)
+        x, y = (rows[torch.randint(2, (200,))] for rows in (points, points + 1e-3 * moves))
+        check_mmd2(x + spread * torch.randn_like(x), y + spread * torch.randn_like(y), kernel)

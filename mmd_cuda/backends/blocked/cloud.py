@@ -1,16 +1,16 @@
 """A batch of pooled samples made ready for tiles: centred, in units of the widest term, with the kernel's terms."""
 
 import math
-from functools import cached_property, lru_cache
+from functools import cached_property
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from ...moments import Moments, moments, settle_bandwidth, settle_number, term_widths
+from ...moments import moments, settle_bandwidth, settle_number, term_widths
 from ...problem import Operands, Task, compute_dtype, pool, pooled_weights, product_dtype, sum_dtype
 from ...profiles import LOG2_E, Family, decay, largest_exponent, origin, radial
+from .clumps import is_clumped
 
 # `|a|^2 + |b|^2 - 2ab` is trusted for a pair unless D + slack < CLOSE * |a|^2. `csrc/header.cuh` has the same rule.
 CLOSE = 1 / 16
@@ -18,7 +18,6 @@ GAUSSIAN_REACH = 30.0  # widths beyond which a Gaussian is too flat for the erro
 BLUR = 2.0**-15  # times |a|^2: more than rounding can add to D
 FARTHEST = 1e30  # distances are capped here, so that 0 * distance stays 0
 OUT_OF_REACH = 1e4  # from here an exponential's fall is 0, or the distance would magnify the floor under it
-REPEATS = 2.0**-12  # the share of pairs of equal rows from which their rounding adds up
 CROWDED_FEATURES = 3  # at a cusp, so many pairs are then close that float64 costs less than mending them
 FEW_ROWS = 32  # so few pairs do not average out the rounding of float32 products
 
@@ -69,8 +68,10 @@ class Cloud:
         self.widest = bandwidth * max(profile.scales) + profile.epsilon
         self.unit = self.widest**-0.5
         self.height = bandwidth**0.5 if profile.family == Family.ENERGY else bandwidth * 0 + 1
-        if self.branches and self.dtype == torch.float32 and _has_repeats(sample, self.weights):
-            self.dtype = torch.float64
+        if self.branches and self.dtype == torch.float32:
+            reach = self.spread / (bandwidth * min(profile.scales))
+            if is_clumped(sample, self.weights, reach.max().item() if isinstance(reach, Tensor) else reach):
+                self.dtype = torch.float64
         self.rounding = torch.finfo(self.dtype).eps / torch.finfo(compute_dtype(task.dtype)).eps  # below 1 if widened
         self.centred = sample.scaled(self.unit, self.dtype)
         self.norms = (norms.unsqueeze(-1) / self.widest).to(self.dtype)
@@ -162,28 +163,6 @@ class Cloud:
         if underflows:
             power.clamp_min_(math.exp(floor))
         return value.addcmul_(power, power), None if fall is None else fall.addcmul_(power, power, value=16)
-
-
-def _has_repeats(sample: Moments, weights: Tensor | None) -> bool:
-    """Whether many rows are all but equal, as in discrete data. Sums of equal terms round all one way, so need float64.
-
-    Rows are compared by one projection, in steps of 2^-16 of the typical norm. A false alarm only costs time.
-    """
-    problems, rows = sample.norms.shape
-    with np.errstate(all="ignore"):  # NumPy's calls are the cheaper ones
-        projections = np.concatenate([(strip @ _direction(strip.shape[2])).numpy() for strip in sample.centred()], 1)
-        keys = np.rint(projections * np.sqrt(2.0**32 * rows / sample.norms.numpy().sum(1, keepdims=True)))
-    if problems > 1:
-        keys += np.arange(problems)[:, None] * 2.0**40
-    keys = keys.ravel() if weights is None else keys[weights.detach().numpy() != 0]
-    keys.sort()
-    equal_pairs = (np.arange(len(keys)) - keys.searchsorted(keys)).sum()
-    return bool(2 * equal_pairs > problems * max(rows * rows * REPEATS, rows))
-
-
-@lru_cache(maxsize=16)
-def _direction(features: int) -> Tensor:
-    return torch.arange(1, features + 1, dtype=torch.float64, device="cpu").square().sin() * 2**0.5
 
 
 def _accumulate(total: Tensor | None, term: Tensor, factor: float | Tensor) -> Tensor:
