@@ -218,6 +218,7 @@ def test_only_ill_conditioned_data_leaves_the_fast_path(route):
         assert "well conditioned" in explain(x, y, kernel)
         assert "well conditioned" in explain(x.relu() + 1e3, y.relu() + 1e3, kernel)
     assert "ill-conditioned" in explain(x + 1e3, y, Gaussian(10.0, LADDER))
+    assert "ill-conditioned" in explain(x[torch.arange(100) % 2], y[torch.arange(90) % 2])
     assert "ill-conditioned" in explain(x, torch.cat([y, x[:1]]), mmd_cuda.Energy())
 
 

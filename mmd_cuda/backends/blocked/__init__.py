@@ -70,4 +70,6 @@ def describe(task: Task, operands: Operands) -> str:
     )
     if mended:
         return f"ill-conditioned pairs in {mended} of {len(pairs)} tiles use exact differences"
+    if cloud.clumped:
+        return "repeated or clumped rows are ill-conditioned in float32, so all tiles use matrix products in float64"
     return "the data is well conditioned, so all tiles use matrix products"

@@ -34,6 +34,7 @@ class Cloud:
 
     spread: Scalar
     at_zero: Scalar
+    clumped = False
 
     def __init__(self, task: Task, operands: Operands) -> None:
         self.operands, self.profile = operands, task.spec.profile
@@ -70,8 +71,8 @@ class Cloud:
         self.height = bandwidth**0.5 if profile.family == Family.ENERGY else bandwidth * 0 + 1
         if self.branches and self.dtype == torch.float32:
             reach = self.spread / (bandwidth * min(profile.scales))
-            if is_clumped(sample, self.weights, reach.max().item() if isinstance(reach, Tensor) else reach):
-                self.dtype = torch.float64
+            self.clumped = is_clumped(sample, self.weights, reach.max().item() if isinstance(reach, Tensor) else reach)
+            self.dtype = torch.float64 if self.clumped else self.dtype
         self.rounding = torch.finfo(self.dtype).eps / torch.finfo(compute_dtype(task.dtype)).eps  # below 1 if widened
         self.centred = sample.scaled(self.unit, self.dtype)
         self.norms = (norms.unsqueeze(-1) / self.widest).to(self.dtype)
