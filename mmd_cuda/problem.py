@@ -99,7 +99,10 @@ def pair_counts(n: int, m: int, unbiased: bool) -> tuple[int, int, int]:
 def coefficients(spec: Spec, n: int, m: int, weighted: tuple[bool, bool]) -> tuple[float, float, float]:
     """The blocks' coefficients. A `weighted` side leaves its part of them to `Operands.normalisers`."""
     xx, _, yy = pair_counts(n, m, spec.unbiased)
-    (xx, n), (yy, m) = (1, 1) if weighted[0] else (xx, n), (1, 1) if weighted[1] else (yy, m)
+    if weighted[0]:
+        xx = n = 1
+    if weighted[1]:
+        yy = m = 1
     return spec.blocks[0] / xx, spec.blocks[1] / (n * m), spec.blocks[2] / yy
 
 

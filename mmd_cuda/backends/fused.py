@@ -69,7 +69,7 @@ def _needs_split(path: Path, task: Task, operands: Operands) -> bool:
         return False
     if task.kind != Kind.SWEEP or min(task.sizes) < ONE_PRODUCT_ROWS or task.features > ONE_PRODUCT_FEATURES:
         return True
-    if operands.normalisers is not None:  # weights may leave only a few rows that count
+    if any(operands.weighted):  # weights may leave only a few rows that count
         return True
     return task.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision != "tf32"
 

@@ -29,7 +29,8 @@ def sweep(task: Task, cloud: Cloud, buffers: Buffers) -> None:
     largest = coefficients.abs().amax((1, 2), keepdim=True).clamp_min_(torch.finfo(coefficients.dtype).tiny)
     sums = _strip_pairs(task, cloud, coefficients / largest, pulls)
     weights = by_side.sum(2, keepdim=True)
-    for part in (by_side.trunc(), by_side.frac()):  # apart, so that a weight that dwarfs the rest costs no digits
+    # Weights of 1 are summed apart, so that one that dwarfs the rest costs no digits.
+    for part in (by_side,) if cloud.weights is None else (by_side.trunc(), by_side.frac()):
         sums -= cloud.at_zero * (part.sum(1, keepdim=True) - part)
     sums.masked_fill_((weights != 0) & (cloud.spread == 0), 0).mul_(cloud.height)
     swept = [slice(0, task.rows[0]), slice(n, n + task.rows[1])]
