@@ -93,7 +93,7 @@ def product_dtype(dtype: torch.dtype, device: torch.device) -> torch.dtype:
 
 def pair_counts(n: int, m: int, unbiased: bool) -> tuple[int, int, int]:
     """The pairs that each block averages."""
-    return n * (n - unbiased), n * m, m * (m - unbiased)
+    return (n * (n - 1), n * m, m * (m - 1)) if unbiased else (n * n, n * m, m * m)
 
 
 def coefficients(spec: Spec, n: int, m: int, weighted: tuple[bool, bool]) -> tuple[float, float, float]:
