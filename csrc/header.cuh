@@ -18,6 +18,7 @@ constexpr double kCuspGuard = 0x1p-12;  // of the spread or the narrowest width:
 constexpr double kClumpWidth = 1.0 / 1600;  // of D in a clump, over the spread, where that is the narrowest width
 constexpr double kLightWeights = 0x1p-12;  // a lower mean weight makes products of two weights underflow
 constexpr double kLargestGain = 4;  // of a coefficient over the biased one: more would magnify the underflow of light rows
+constexpr double kLargestBase = 0x1p24;  // of a polynomial, whose degree is at most 4 here
 
 struct Header {
   double coefficient[3];
@@ -33,6 +34,7 @@ struct Header {
 
   // For `pack` alone. Distances here are over the widest width.
   double stretch, slack, spread;
+  float half_constant;  // stands in for a polynomial's norms, so that t is its base
   bool trusts_products;
 };
 static_assert(sizeof(Header) <= kHeaderBytes);
@@ -44,7 +46,7 @@ MMD_DEVICE double largest_fall(const Profile& profile, double nearest) {
 }
 
 // One thread calls it.
-MMD_DEVICE void make_header(const Job& job, const Plan<float>& plan, const Census& census, Header& header) {
+MMD_DEVICE void make_header(const Job& job, Plan<float>& plan, const Census& census, Header& header) {
   const Layout& layout = job.layout;
   const Profile& profile = job.profile;
   header.high = layout.high / kAlignment, header.low = layout.low / kAlignment;
@@ -66,10 +68,17 @@ MMD_DEVICE void make_header(const Job& job, const Plan<float>& plan, const Censu
 
   // No row is farther from the centre than the root of all rows' squares.
   double spread = plan.spread > 0 && isfinite(plan.spread) ? plan.spread * plan.unit * plan.unit : 1;
-  double stretch = power_of_two_below<float>(0x1p14 * rsqrt(spread * fmax(census.live[0] + census.live[1], 1.0)));
+  double squares = spread * fmax(census.live[0] + census.live[1], 1.0);
+  double stretch = power_of_two_below<float>(0x1p14 * rsqrt(squares));
   double base_rate = plan.widest_rate * exponent_base(profile), steepest = 1, bound = 0;
   header.stretch = stretch, header.spread = spread * plan.widest_rate;
-  header.product_factor = (is_radial(job) ? -2 * base_rate : profile.parameter[1] / (plan.unit * plan.unit)) / (stretch * stretch);
+  header.product_factor = -2 * base_rate / (stretch * stretch);
+  if (!is_radial(job)) {  // the base is scaled so that the boosted sums of its power stay within float32
+    double gamma = profile.parameter[1] / (plan.unit * plan.unit), constant = profile.parameter[2];
+    double scale = power_of_two_below<double>(kLargestBase / (gamma * squares + fabs(constant)));
+    header.product_factor = scale * gamma / (stretch * stretch), header.half_constant = scale * constant / 2;
+    plan.height = ldexp(plan.height, -ilogb(scale) * int(profile.parameter[0]));
+  }
   for (int s = 0; s < profile.terms; ++s) steepest = fmax(steepest, plan.rate[s] / base_rate);
   double nearest = kCuspGuard * fmin(header.spread, 1 / steepest), at_origin = largest_fall(profile, 0);
   header.slack = isfinite(at_origin) ? 1 / (steepest * fmax(at_origin, 1.0)) : -nearest;

@@ -117,7 +117,7 @@ MMD_DEVICE void pack_operands(const Job& job, const Input* features, float weigh
   scratch<float>(job, layout.limits)[slot] = matters ? limit : -INFINITY;
   scratch<float>(job, layout.boosted)[slot] = weight * kBoost;
   if (is_radial(job)) return;
-  scratch<float>(job, layout.norms)[slot] = job.profile.parameter[2] / 2;  // so that t is gamma ab + coef0
+  scratch<float>(job, layout.norms)[slot] = header.half_constant;
   scratch<float>(job, layout.limits)[slot] = -INFINITY;
 }
 

@@ -81,6 +81,26 @@ def test_kid_on_tensor_cores(route, kernel, data):
     assert mmd2(x, y, kernel, estimator="unbiased").isnan()
 
 
+@pytest.mark.parametrize("sizes", [(2, 2), (2, 100), (17, 17)], ids=str)
+def test_kid_of_few_rows_far_from_the_origin(card, sizes):
+    for _ in range(8):
+        x, y = (torch.randn(rows, 100, device=card) + 1e3 for rows in sizes)
+        kernel, z = Polynomial(4), torch.cat([x, y]).double()
+        expected, k0 = truth.mmd2(x.double(), y.double(), kernel, "unbiased"), truth.matrix(z, z, kernel, z).max()
+        assert abs(mmd2(x, y, kernel, estimator="unbiased") - expected) <= 1e-5 * abs(expected) + 2e-7 * k0
+
+
+@only("cpu", "streamed", "wide")
+@pytest.mark.parametrize("degree", [1, 3, 4])
+@pytest.mark.parametrize("k0", [1e-30, 1e37])
+def test_kid_at_the_ends_of_float32(route, degree, k0):
+    x, y = route.samples(150, 70)
+    unit = k0 ** (0.5 / degree) / torch.cat([x, y]).square().mean(1).max().sqrt()
+    x, y, kernel = x * unit, y * unit, Polynomial(degree, coef0=0.0)
+    expected = truth.mmd2(x.double(), y.double(), kernel, "unbiased")
+    assert abs(mmd2(x, y, kernel, estimator="unbiased") - expected) <= 1e-5 * abs(expected) + 2e-7 * k0
+
+
 @each_backend
 @each_kernel
 def test_the_linear_estimator(route, kernel):

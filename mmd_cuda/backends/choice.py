@@ -11,6 +11,7 @@ from torch import Tensor
 from ..problem import Kind, Task
 from ..profiles import Family
 from . import gpu
+from .blocked.cloud import has_few_rows
 
 
 class Path(IntEnum):
@@ -103,6 +104,8 @@ def _polynomial_obstacle(task: Task, device: torch.device, name: str | None) -> 
     is_kid = task.kind == Kind.SWEEP and task.spec.unbiased and not (any(task.gradient) or task.row_sums)
     if name == "cuda" or not is_kid or task.spec.profile.parameters[0] > FUSED_DEGREE:
         return f"Polynomial is fused only in Triton, unbiased, without gradient and up to degree {FUSED_DEGREE}"
+    if name is None and has_few_rows(task):
+        return "so few rows do not average out the rounding of a polynomial in float32"
     return _tensor_core_obstacle(task, device)
 
 

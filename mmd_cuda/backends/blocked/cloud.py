@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ...moments import moments, settle_bandwidth, settle_number, term_widths
-from ...problem import Operands, Task, compute_dtype, pool, pooled_weights, product_dtype, sum_dtype
+from ...problem import Kind, Operands, Task, compute_dtype, pool, pooled_weights, product_dtype, sum_dtype
 from ...profiles import LOG2_E, Family, decay, largest_exponent, origin, radial
 from .clumps import is_clumped
 
@@ -27,6 +27,12 @@ Scalar = Any  # one for each problem: a (batch, 1, 1) tensor, or a float for a s
 def can_branch(device: torch.device) -> bool:
     """Whether reading a value on the host is free of a sync."""
     return device.type == "cpu"
+
+
+def has_few_rows(task: Task) -> bool:
+    """A polynomial's power magnifies each rounding, so in its loss one short side is enough."""
+    each_side = task.kind == Kind.SWEEP and task.spec.profile.family == Family.POLYNOMIAL
+    return (min if each_side else sum)(task.sizes) <= FEW_ROWS
 
 
 class Cloud:
@@ -49,7 +55,7 @@ class Cloud:
         wide = sum_dtype(device) != compute_dtype(task.dtype)
         self.uses_products = self.branches or (wide and mean_rule and self.steepness < 10)
         crowded = self.steepness == math.inf and task.features <= CROWDED_FEATURES
-        widen = sum(task.sizes) <= FEW_ROWS or (self.is_radial and (crowded if self.branches else self.uses_products))
+        widen = has_few_rows(task) or (self.is_radial and (crowded if self.branches else self.uses_products))
         self.dtype = sum_dtype(device) if widen else product_dtype(task.dtype, device)
 
         if not self.is_radial:
