@@ -1,5 +1,6 @@
 """The accuracy contract of `get_MMD`, on every path."""
 
+import math
 from unittest import mock
 
 import pytest
@@ -271,6 +272,21 @@ def test_many_rows_that_repeat_a_few_values(route, values, d):
     """Equal terms round all one way, and two samples of one distribution leave little to hide that behind."""
     prototypes = torch.randn(values, d)
     check_get_mmd(*route.put(*[prototypes[torch.randint(values, (rows,))] for rows in (900, 700)]))
+
+
+@pytest.mark.parametrize(
+    ("route", "n", "m"),
+    [*[(name, 150, 300) for name in ("cpu", "accelerator", "small", "few", "tiled")], ("cpu", 3000, 5000)],
+    indirect=["route"],
+)
+@pytest.mark.parametrize("extra", range(3))
+def test_float64_on_one_binary_feature(route, n, m, extra):
+    ones = n // 2 + extra, (n // 2 + extra) * m // n
+    x, y = route.put(*[(torch.arange(rows) < k).double()[:, None] for rows, k in zip((n, m), ones, strict=True)])
+    kernel = Gaussian(0.5 + extra / 7)
+    expected = -2 * (ones[0] / n - ones[1] / m) ** 2 * math.expm1(-1 / kernel.bandwidth)
+    for loss in (mmd_cuda.mmd2(x, y, kernel), mmd_cuda.ReferenceMMD(y, kernel)(x)):
+        assert abs(loss - expected) <= 1e-11 * expected + 1e-14
 
 
 @given(clumps=st.integers(2, 3), gap=st.sampled_from([0, 1e-3, 1e-2]), seed=st.integers(0, 999))

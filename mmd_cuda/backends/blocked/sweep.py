@@ -5,7 +5,7 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
-from ...problem import Buffers, Operands, Task, strips, sum_dtype
+from ...problem import Buffers, Operands, Task, compute_dtype, strips, sum_dtype
 from ...profiles import Family
 from .cloud import Cloud
 from .pulls import Pulls
@@ -36,7 +36,7 @@ def sweep(task: Task, cloud: Cloud, buffers: Buffers) -> None:
     swept = [slice(0, task.rows[0]), slice(n, n + task.rows[1])]
     if task.rows != task.sizes:
         by_side, sums = (torch.cat([part[:, rows] for rows in swept], 1) for part in (by_side, sums))
-    blocks = (by_side.mT @ sums).mul_(coefficients)
+    blocks = (by_side[..., None] * sums[:, :, None]).sum(1).mul_(coefficients)  # pairwise, unlike a product
     for row, column in ((0, 0), (0, 1), (1, 0), (1, 1)):
         if task.visits[row][column] != 1:
             blocks[:, row, column] *= task.visits[row][column]
@@ -87,7 +87,10 @@ def _one_tile(task: Task, cloud: Cloud, buffers: Buffers) -> None:
         pairs, column, total = _pair_weights(task, operands, cloud.weights, cloud.dtype)
     tile = open_tile(cloud, everything, everything)
     values, falls = tile.evaluate(any(task.gradient))
-    loss = torch.bmm(values.view(len(values), 1, -1).to(column.dtype), column).sub_(total * cloud.at_zero)
+    if compute_dtype(task.dtype) == column.dtype:  # with no digits to spare, the sum must be pairwise
+        loss = values.sub_(cloud.at_zero).mul_(pairs).sum((1, 2), keepdim=True)
+    else:
+        loss = torch.bmm(values.view(len(values), 1, -1).to(column.dtype), column).sub_(total * cloud.at_zero)
     assert buffers.loss is not None
     buffers.loss.copy_(loss.mul_(cloud.height * (cloud.spread != 0)).add_(0).view(-1))  # adding 0 turns -0 into 0
     if falls is not None and buffers.gradient is not None:
