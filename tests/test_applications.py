@@ -57,6 +57,13 @@ def test_a_step_of_reference_mmd_sweeps_no_reference_row():
     assert [call.args[0].rows for call in run.call_args_list] == [(8, 0)]
 
 
+@pytest.mark.parametrize(("rows", "dtype"), [(32, torch.float64), (33, torch.float32)])
+def test_the_stored_term_of_a_polynomial_is_widened_only_for_a_short_reference(rows, dtype):
+    with mock.patch.object(blocked.tiles, "polynomial", wraps=blocked.tiles.polynomial) as polynomial:
+        ReferenceMMD(torch.randn(rows, 3), Polynomial())
+    assert {call.args[1].dtype for call in polynomial.call_args_list} == {dtype}
+
+
 def test_reference_mmd_follows_its_state_and_dtype():
     x, first, second, weights = torch.randn(9, 3), torch.randn(12, 3), torch.randn(12, 3) * 3, torch.rand(12)
     loss = ReferenceMMD(first, weights=torch.ones(12))

@@ -30,9 +30,11 @@ def can_branch(device: torch.device) -> bool:
 
 
 def has_few_rows(task: Task) -> bool:
-    """A polynomial's power magnifies each rounding, so in its loss one short side is enough."""
-    each_side = task.kind == Kind.SWEEP and task.spec.profile.family == Family.POLYNOMIAL
-    return (min if each_side else sum)(task.sizes) <= FEW_ROWS
+    """A polynomial's power magnifies each rounding, so in its loss one short side that counts is enough."""
+    (n, m), (xx, xy, yy) = task.sizes, task.spec.blocks
+    if task.kind != Kind.SWEEP or task.spec.profile.family != Family.POLYNOMIAL:
+        return n + m <= FEW_ROWS
+    return any(rows <= FEW_ROWS and (own or xy) for rows, own in ((n, xx), (m, yy)))
 
 
 class Cloud:
