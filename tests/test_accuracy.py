@@ -72,6 +72,14 @@ def test_half_precision(route, dtype):
     assert value_and_gradient(get_MMD, x, y)[1].dtype == dtype
 
 
+def test_a_subnormal_float16_gradient_loses_only_its_rounding(route):
+    x, y = ((rows * 3000).half() for rows in route.samples(90, 70))
+    exact = value_and_gradient(truth.mmd2, x, y, torch.float64)[1]
+    rounding = (exact.half() - exact).norm()
+    assert rounding > 2e-3 * exact.norm()
+    assert (value_and_gradient(get_MMD, x, y)[1] - exact).norm() <= rounding + 2e-3 * exact.norm()
+
+
 @only("streamed", "wide")
 @pytest.mark.parametrize("case", ["offset 1e3", "clusters 1e3 apart", "nearly the same", "narrow bandwidth"])
 def test_tf32_takes_one_product(route, tf32, case):
