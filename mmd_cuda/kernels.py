@@ -45,7 +45,15 @@ class Kernel(nn.Module):
         bandwidth = getattr(self, "bandwidth", None)
         return bandwidth if isinstance(bandwidth, str) else None
 
+    def _adopt(self, is_replaced: Callable[[str, Tensor], bool]) -> None:
+        """PyTorch can change a plain learned tensor in place, but can replace only an `nn.Parameter`."""
+        for name, tensor in self._parameters.items():
+            if tensor is not None and not isinstance(tensor, nn.Parameter) and is_replaced(name, tensor):
+                self._parameters[name] = nn.Parameter(tensor, tensor.requires_grad)
+
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        always = torch.__future__.get_overwrite_module_params_on_conversion()
+        self._adopt(lambda _, tensor: always or fn(tensor).is_meta != tensor.is_meta)
         return super()._apply(settings.sparing(fn, self.buffers()), recurse)
 
     def bind(self, operands: Operands, group: "dist.ProcessGroup | None" = None) -> tuple[Operands, Spec]:
@@ -91,11 +99,12 @@ class RadialKernel(Kernel):
                 f"weights must have one entry for each of the {len(self.scales)} scales, not {len(self.weights)}"
             )
 
-    def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *rest: Any) -> None:
+    def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, metadata: Any, *rest: Any) -> None:
         """The state of a resolved kernel also opens in the kernel that it was resolved from."""
         if self.rule and prefix + "bandwidth" in state:
             self.bandwidth = state[prefix + "bandwidth"].detach().clone()
-        super()._load_from_state_dict(state, prefix, *rest)
+        self._adopt(lambda name, _: metadata.get("assign_to_params_buffers") and prefix + name in state)
+        super()._load_from_state_dict(state, prefix, metadata, *rest)
 
     def _form(self) -> tuple[Family, tuple[float, ...]]:
         return self.family, ()

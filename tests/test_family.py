@@ -292,6 +292,40 @@ def test_a_kernel_registers_the_callers_own_tensors():
     assert_near(source.grad[0], mmd2(x, y, kernel.resolve(x)).double(), 1e-6)
 
 
+def load_by_assignment(loss, stored):
+    loss.load_state_dict(stored, assign=True)
+
+
+def load_through_meta(loss, stored):
+    loss.to("meta").to_empty(device="cpu").load_state_dict(stored)
+
+
+def load_and_overwrite(loss, stored):
+    loss.load_state_dict(stored)
+    with mock.patch("torch.__future__.get_overwrite_module_params_on_conversion", return_value=True):
+        loss.double()
+
+
+@pytest.mark.parametrize("load", [load_by_assignment, load_through_meta, load_and_overwrite])
+def test_plain_tensors_are_still_learned_once_pytorch_replaces_them(load):
+    loss = MMDLoss(Gaussian(torch.ones((), requires_grad=True), (0.5, 2), torch.ones(2, requires_grad=True)))
+    load(loss, MMDLoss(learned(Gaussian)).state_dict())
+    x, y, exact = torch.randn(5, 2), torch.randn(6, 2), learned(Gaussian, torch.float64)
+    loss(x, y).backward()
+    truth.mmd2(x.double(), y.double(), exact).backward()
+    for ours, expected in zip(loss.parameters(), exact.parameters(), strict=True):
+        assert_near(ours.grad, expected.grad)
+
+
+def test_a_conversion_or_load_in_place_keeps_the_callers_tensor():
+    leaf = torch.ones((), requires_grad=True)
+    kernel = Gaussian(leaf).double()
+    kernel.load_state_dict({"bandwidth": torch.tensor(4.0)})
+    kernel.load_state_dict({}, strict=False, assign=True)
+    assert kernel.bandwidth is leaf
+    assert leaf == 4
+
+
 def test_a_state_dict_of_release_0_1_opens():
     stored = {"kernel.bandwidth": torch.tensor(4.0), "kernel.weights": torch.tensor([1.0, 2.0])}
     loss, x, y = MMDLoss(learned(Gaussian)), torch.randn(5, 2), torch.randn(6, 2)
