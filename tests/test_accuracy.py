@@ -211,7 +211,8 @@ def test_large_samples_of_one_distribution(route, n, m):
 @pytest.mark.parametrize("case", ["offset 1e3", "clusters 10 apart", "nearly the same"])
 def test_products_large_enough_for_onednn(route, case, n, m, d):
     x, y, options = HARD_INPUTS[case](*route.samples(n, m, d))
-    with mock.patch("mmd_cuda.backends.blocked.products.ONEDNN_WORK", 1 << 20), torch.autocast("cpu"):
+    anywhere = {"ONEDNN_WORK": 1 << 20, "PREFERS_ONEDNN": torch.backends.mkldnn.is_available()}
+    with mock.patch.multiple("mmd_cuda.backends.blocked.products", **anywhere), torch.autocast("cpu"):
         check_get_mmd(x, y, **options)
 
 

@@ -1,6 +1,7 @@
 """Batched matrix products, in forms that autocast leaves alone.
 
 `torch.bmm` goes to MKL, which leaves AVX-512 unused on AMD's CPUs. oneDNN uses it, and is twice as fast there.
+On Intel's CPUs MKL is the faster one.
 """
 
 import torch
@@ -10,7 +11,11 @@ from ...problem import strips
 
 SQUARE_STRIP = 256
 ONEDNN_WORK = 1 << 21  # multiply-adds from which oneDNN repays its longer call
-_HAS_AVX512 = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
+PREFERS_ONEDNN = (
+    torch.backends.mkldnn.is_available()
+    and torch.backends.cpu.get_cpu_capability() == "AVX512"
+    and torch.cpu.get_capabilities()["sse4a"]  # which only AMD's designs have
+)
 
 
 def product(a: Tensor, b: Tensor) -> Tensor:
@@ -38,7 +43,7 @@ def add_square(total: Tensor, a: Tensor, alpha: float = 1) -> Tensor:
 
 def _suits_onednn(a: Tensor, b: Tensor) -> bool:
     is_large = a.shape[0] == 1 and a.numel() * b.shape[2] >= ONEDNN_WORK
-    return is_large and _HAS_AVX512 and a.is_cpu and a.dtype == torch.float32
+    return is_large and PREFERS_ONEDNN and a.is_cpu and a.dtype == torch.float32
 
 
 def _onednn(a: Tensor, b: Tensor) -> Tensor:
