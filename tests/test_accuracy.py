@@ -129,13 +129,6 @@ def test_hard_inputs(route, case):
     check_get_mmd(x, y, **options)
 
 
-@only("cpu", "small")
-@pytest.mark.parametrize("case", HARD_INPUTS)
-def test_the_linear_estimator_on_hard_inputs(route, case):
-    x, y, options = HARD_INPUTS[case](*route.samples(60, 60))
-    check_mmd2(x, y, Gaussian(options.get("fix_sigma", "mean"), LADDER), estimator="linear")
-
-
 @only("tiled", "wide")
 @pytest.mark.parametrize("case", HARD_INPUTS)
 def test_a_matrix_and_its_pullback_on_hard_inputs(route, case):

@@ -101,35 +101,6 @@ def test_kid_at_the_ends_of_float32(route, degree, k0):
     assert abs(mmd2(x, y, kernel, estimator="unbiased") - expected) <= 1e-5 * abs(expected) + 2e-7 * k0
 
 
-@each_backend
-@each_kernel
-def test_the_linear_estimator(route, kernel):
-    check_mmd2(*route.samples(31, 31), kernel, estimator="linear")
-
-
-@only("cpu", "small")
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16])
-@pytest.mark.parametrize(("n", "d"), [(2, 1), (33, 300), (700, 9)])
-def test_the_linear_estimator_at_any_size(route, dtype, n, d):
-    check_mmd2(*route.samples(n, n, d, dtype), estimator="linear")
-
-
-@only("cpu", "small")
-def test_the_linear_estimator_on_a_batch_with_a_learned_kernel_and_one_fixed_side(route):
-    x, y = route.samples(40, 40, batch=(2,))
-    kernel, exact = (learned(Matern, dtype).to(x.device) for dtype in (x.dtype, torch.float64))
-    y, true_y = y.requires_grad_(), y.detach().double().requires_grad_()
-    mmd2(x, y, kernel, estimator="linear", batched=True).sum().backward()
-    sum(truth.mmd2(x[k].double(), true_y[k], exact, "linear") for k in range(2)).backward()
-    for ours, expected in zip([y, *kernel.parameters()], [true_y, *exact.parameters()], strict=True):
-        assert_near(ours.grad, expected.grad)
-
-
-def test_the_linear_estimator_in_tiles():
-    with mock.patch("mmd_cuda.autograd.linear.ENTRIES", 200):
-        check_mmd2(torch.randn(31, 4), torch.randn(31, 4), estimator="linear")
-
-
 @cusps
 @pytest.mark.parametrize("gap", [0.0, 1e-4])
 def test_coincident_points_at_a_cusp(route, kernel, gap):

@@ -1,4 +1,4 @@
-"""The linear estimator as a tiled sum of formulas: for any device, any order of derivative, and products of kernels."""
+"""The linear estimator as a tiled sum of formulas: for tracing, higher derivatives, polynomials and products."""
 
 import math
 from collections.abc import Iterator, Sequence

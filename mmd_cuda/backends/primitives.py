@@ -48,13 +48,6 @@ def sweep(
     return _run(task, operands, buffers)
 
 
-def is_fused(operands: Operands, spec: Spec) -> bool:
-    """Whether a fused kernel serves the sweep of two samples of equal size."""
-    n, d = operands.x.shape[-2:]
-    task = sweep_task(spec, operands.x.dtype, n, n, d)
-    return choose(task, operands.x)[0] != Path.BLOCKED
-
-
 def matrix(operands: Operands, spec: Spec) -> Tensor:
     """`k(x_i, y_j)` for all pairs."""
     return matrix_for_pullback(operands, spec, False)[0]

@@ -10,6 +10,7 @@ from torch import Tensor
 from ...problem import Buffers, Task, strips, upper_triangle
 from .cloud import Cloud
 from .pulls import Pulls
+from .terms import cast
 from .tiles import Tile, open_tile, tile_side
 
 
@@ -31,7 +32,7 @@ def blocks(task: Task, cloud: Cloud, with_fall: bool) -> Iterator[Block]:
 
 def matrix(task: Task, cloud: Cloud, buffers: Buffers, ready: Iterable[Block] = ()) -> None:
     assert buffers.matrix is not None
-    height = cloud.cast(cloud.height)
+    height = cast(cloud.height, cloud.dtype)
     for tile, columns, mirrored, values, _ in ready or blocks(task, cloud, with_fall=False):
         assert values is not None
         values = torch.mul(values, height, out=buffers.matrix[:, tile.rows, columns])

@@ -128,7 +128,7 @@ def _dithered(coefficient: Tensor, step: int, dtype: torch.dtype) -> Tensor:
 
     A coefficient that was rounded the same way in every tile would tip the balance of x against y.
     """
-    return coefficient * (1 + torch.finfo(dtype).eps * (step * GOLDEN_RATIO % 1 - 0.5))
+    return (coefficient * (1 + torch.finfo(dtype).eps * (step * GOLDEN_RATIO % 1 - 0.5))).to(dtype)
 
 
 def _strip_pairs(task: Task, cloud: Cloud, coefficients: Tensor, pulls: Pulls | None) -> Tensor:
@@ -146,9 +146,7 @@ def _strip_pairs(task: Task, cloud: Cloud, coefficients: Tensor, pulls: Pulls | 
             tile = open_tile(cloud, row_part[1], column_part[1])
             values, falls = _evaluate(task, tile, any(task.gradient[own[0]] for _, own, _ in ways))
             if falls is not None:
-                falls *= cloud.cast(
-                    _dithered(coefficients[:, row_part[0], column_part[0], None, None], step, cloud.dtype)
-                )
+                falls *= _dithered(coefficients[:, row_part[0], column_part[0], None, None], step, cloud.dtype)
             for turned, (side, rows, _), (other_side, others, _) in ways:
                 factor = None if weights is None else weights[:, others, None] if turned else weights[:, None, others]
                 sums[:, rows, other_side].add_((values if factor is None else values * factor).sum(2 - turned))

@@ -7,9 +7,10 @@ from torch import Tensor
 
 from ...problem import strips
 from ...profiles import polynomial
-from .cloud import FARTHEST, Cloud
+from .cloud import Cloud
 from .products import add_product, add_square, product
 from .pulls import Pulls
+from .terms import cast
 
 CPU_SIDE, ACCELERATOR_SIDE = 512, 2048
 WIDE_FEATURES = 1024  # from here the products outweigh the kernel, and they run faster on tiles of twice the side
@@ -63,18 +64,15 @@ class DifferenceTile(Tile):
         return [(part, a[:, part], b) for part in strips(0, a.shape[1], max(1, budget // b.numel()))]
 
     def evaluate(self, with_fall: bool) -> tuple[Tensor, Tensor | None]:
-        unit = self.cloud.cast(self.cloud.unit)
+        unit = cast(self.cloud.terms.unit, self.cloud.dtype)
         unit = unit[..., None] if isinstance(unit, Tensor) else unit
         parts = [(b - a).mul_(unit).square_().sum(-1) for _, a, b in self._differences(self.rows, self.columns)]
-        t = torch.cat(parts, 1).clamp_max_(FARTHEST)
-        idle = (t == 0) | (t == FARTHEST)
-        values, falls = self.cloud.kernel(t, with_fall)
-        return values, None if falls is None else falls.masked_fill_(idle, 0)
+        return self.cloud.terms.exact_kernel(torch.cat(parts, 1), with_fall)
 
     def pull(self, falls: Tensor, on_columns: bool, pulls: Pulls) -> None:
         falls, own, others = self._oriented(falls, on_columns)
         parts = [(b - a).mul_(falls[:, part, :, None]).sum(2) for part, a, b in self._differences(own, others)]
-        pulls.total[:, own].add_(torch.cat(parts, 1).mul_(self.cloud.unit))
+        pulls.total[:, own].add_(torch.cat(parts, 1).mul_(self.cloud.terms.unit))
 
 
 class GramTile(Tile):
@@ -105,13 +103,14 @@ class GramTile(Tile):
             return False
         self.close = problem, row, column = problem[suspect], row[suspect], column
         self.differences = cloud.points[:, self.columns][problem, column] - cloud.points[:, self.rows][problem, row]
-        self.differences *= cloud.unit[problem, 0] if isinstance(cloud.unit, Tensor) else cloud.unit
+        unit = cloud.terms.unit
+        self.differences *= unit[problem, 0] if isinstance(unit, Tensor) else unit
         self.distances = self.differences.square().sum(-1)
         t[self.close] = self.distances
         return True
 
     def evaluate(self, with_fall: bool) -> tuple[Tensor, Tensor | None]:
-        values, falls = self.cloud.kernel(self.t, with_fall)
+        values, falls = self.cloud.terms.kernel(self.t, with_fall, 4 * self.cloud.largest_norm)
         if falls is not None:
             if self.rows == self.columns:
                 falls.diagonal(0, 1, 2).zero_()
