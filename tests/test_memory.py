@@ -37,6 +37,7 @@ CALLS = {
     "penalty on wide rows": (2, 1 << 20, penalty),
     "lmmd of many classes": (700, 2, many_classes),
     "linear": (1_000_000, 2, lambda x, y: mmd2(x, y, estimator="linear")),
+    "linear, as a formula": (1_000_000, 2, lambda x, y: mmd_cuda.jmmd([x, x], [y, y], estimator="linear")),
 }
 
 

@@ -66,10 +66,8 @@ class Terms:
         return values, None if falls is None else falls.masked_fill_(idle, 0)
 
     def _mixture(self, t: Tensor, with_fall: bool) -> tuple[Tensor, Tensor | None]:
-        if (
-            self.profile.family != Family.GAUSSIAN and origin(self.profile)[1] < math.inf
-        ):  # at a cusp, close pairs are exact
-            t.clamp_min_(0)
+        if self.profile.family != Family.GAUSSIAN and origin(self.profile)[1] < math.inf:
+            t.clamp_min_(0)  # at a cusp, close pairs are exact
         values = falls = None
         for rate, amplitude in zip(self.rates, self.amplitudes, strict=True):
             scaled = t if isinstance(rate, float) and rate == 1 else t * cast(rate, t.dtype)
