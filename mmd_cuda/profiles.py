@@ -62,7 +62,7 @@ def _root(t: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def radial(profile: Profile, t: Tensor, with_fall: bool) -> tuple[Tensor, Tensor | None]:
-    """One term's `f(t)` and, if asked, its fall, for `t >= 0`. Differentiable where `t > 0`."""
+    """One term's `f(t)` and, if asked, its fall, for `t >= 0`. `f` alone is differentiable, where `t > 0`."""
     match profile.family:
         case Family.GAUSSIAN:
             value = decay(t)
@@ -70,7 +70,7 @@ def radial(profile: Profile, t: Tensor, with_fall: bool) -> tuple[Tensor, Tensor
         case Family.LAPLACE:
             root, inverse = _root(t)
             value = decay(root)
-            return value, (value * inverse).mul_(0.5) if with_fall else None
+            return value, inverse.mul_(value).mul_(0.5) if with_fall else None
         case Family.MATERN_3_2:
             root = _root(t)[0]
             tail = decay(root, 3**0.5)
@@ -88,7 +88,7 @@ def radial(profile: Profile, t: Tensor, with_fall: bool) -> tuple[Tensor, Tensor
             return value, (value / base).mul_(alpha) if with_fall else None
         case Family.ENERGY:
             root, inverse = _root(t)
-            return -root, 0.5 * inverse if with_fall else None
+            return root.neg_(), inverse.mul_(0.5) if with_fall else None
         case Family.DISTANCE:
             return t, torch.full_like(t, -1) if with_fall else None
     raise ValueError(f"{profile.family.name} is not a radial kernel")
