@@ -7,7 +7,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mmd_cuda import Gaussian, Matern, mmd2
+from mmd_cuda import Gaussian, Matern, Polynomial, mmd2
 from mmd_cuda.autograd import functions, linear
 from mmd_cuda.backends.blocked import neighbours
 
@@ -80,6 +80,12 @@ def test_half_precision_under_another_autocast_dtype(route):
     with torch.autocast(route.device, torch.bfloat16):
         loss = mmd2(x, y, estimator="linear")
     assert loss == mmd2(x, y, estimator="linear")
+
+
+@only("small", "streamed")
+def test_a_forced_backend_refuses_a_polynomial(route):
+    with pytest.raises(RuntimeError, match="cannot serve"):
+        mmd2(*route.samples(40, 40), Polynomial(), estimator="linear")
 
 
 @given(

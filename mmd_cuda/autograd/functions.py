@@ -5,7 +5,6 @@ from torch import Tensor
 
 from ..backends import primitives
 from ..problem import Operands, Spec
-from ..profiles import Family
 from . import any_order, eager, operators
 from .modes import is_traced, is_transformed, savable
 
@@ -30,8 +29,9 @@ def sweep(operands: Operands, spec: Spec) -> Tensor:
 
 def linear_sweep(operands: Operands, spec: Spec) -> Tensor:
     """The linear estimator. The backends serve plain eager calls under a radial kernel, and a formula all others."""
-    by_formula = is_traced(operands.x) or spec.profile.family == Family.POLYNOMIAL
-    return (any_order.sweep if by_formula else sweep)(operands, spec._replace(linear=True))
+    spec = spec._replace(linear=True)
+    served = not is_traced(operands.x) and primitives.serves_linear(operands, spec)
+    return (sweep if served else any_order.sweep)(operands, spec)
 
 
 def matrix(operands: Operands, spec: Spec) -> Tensor:

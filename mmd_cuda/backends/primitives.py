@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ..problem import Buffers, Kind, Operands, Spec, Task, coefficients, compute_dtype, sum_dtype
+from ..profiles import Family
 from . import blocked, fused
 from .choice import Path, choose
 
@@ -46,6 +47,15 @@ def sweep(
         x.new_empty(*batch, sum(task.rows), 2, dtype=sum_dtype(x.device)) if row_sums else None,
     )
     return _run(task, operands, buffers)
+
+
+def serves_linear(operands: Operands, spec: Spec) -> bool:
+    """Whether `sweep` can take this linear estimator."""
+    if spec.profile.family != Family.POLYNOMIAL:
+        return True
+    n, d = operands.x.shape[-2:]
+    choose(sweep_task(spec, operands.x.dtype, n, n, d), operands.x)  # raises if a fused backend is forced
+    return False
 
 
 def matrix(operands: Operands, spec: Spec) -> Tensor:
