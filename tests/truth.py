@@ -51,7 +51,7 @@ def matrix(a, b, kernel, pooled):
         if isinstance(kernel, mmd_cuda.Laplace):
             return torch.exp(-root(t))
         if isinstance(kernel, mmd_cuda.RationalQuadratic):
-            return (1 + t) ** -kernel.alpha
+            return torch.exp(-kernel.alpha * t.log1p())  # a power would magnify the rounding of 1 + t
         r = root(2 * kernel.nu * t)
         return (1 + r + (r * r / 3 if kernel.nu == 2.5 else 0)) * torch.exp(-r)
 
