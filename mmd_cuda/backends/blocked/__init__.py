@@ -27,11 +27,11 @@ bytes(30 << 20)
 
 @torch.inference_mode()  # spares each of the many small calls the bookkeeping of autograd
 def run(task: Task, operands: Operands, buffers: Buffers) -> None:
-    rows, side = sum(task.sizes), tile_side(operands.x.device, task.features)
     if task.spec.linear:
         for part, outputs in chunks(operands, buffers, neighbours.together(task, operands.x.device)):
             neighbours.sweep(task, part, outputs)
         return
+    rows, side = sum(task.sizes), tile_side(operands.x.device, task.features)
     together = max(1, min(side**2 // min(rows, side) ** 2, (1 << 22) // (rows * task.features)))
     for part, outputs in chunks(operands, buffers, together):
         _ROUTINES[task.kind](task, Cloud(task, part), outputs)

@@ -33,7 +33,7 @@ def sweep(task: Task, operands: Operands, buffers: Buffers) -> None:
         points = _with_neighbours(x, y, rows)
         steps = points[:, None, :, 1:] - points[:, :, None, :-1]  # problem, side of row i, side of row i + 1, i
         lengths = torch.linalg.vector_norm(steps.view(problems, -1, d).mul_(unit), dim=-1)
-        values, falls = terms.exact_kernel(lengths.square_().view(problems, 4, -1), any(task.gradient))
+        values, falls = terms.exact_kernel(lengths.square_().view(problems, 4, -1), any(task.gradient), torch.inf)
         xx, xy, yx, yy = values[..., 1:].to(total.dtype).split(1, 1)
         total += (xx - xy + (yy - yx)).sum(2, keepdim=True)
         if falls is not None and buffers.gradient is not None:

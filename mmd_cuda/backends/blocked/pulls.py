@@ -5,6 +5,7 @@ from torch import Tensor
 
 from ...problem import Task, sum_dtype
 from .cloud import Cloud
+from .terms import cast
 
 
 class Pulls:
@@ -33,7 +34,7 @@ class Pulls:
         task, total, gradient = self.task, self.total, self.gradient
         if self.fall_sums is not None:
             total.addcmul_(self.fall_sums.to(total.dtype), self.cloud.centred, value=-1)
-        total *= factor.to(total.dtype) if isinstance(factor, Tensor) else factor
+        total *= cast(factor, total.dtype)
         if gradient.shape != total.shape:
             n, x_rows, y_rows = task.sizes[0], task.rows[0] * task.gradient[0], task.rows[1] * task.gradient[1]
             gradient[:, :x_rows], gradient[:, x_rows:] = total[:, :x_rows], total[:, n : n + y_rows]

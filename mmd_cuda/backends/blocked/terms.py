@@ -48,7 +48,7 @@ class Terms:
             self.amplitudes = [a * mix[:, s, None, None] for s, a in enumerate(profile.amplitudes)]
         self.is_ladder = profile._replace(moment=False).is_ladder and regular and mix is None
 
-    def kernel(self, t: Tensor, with_fall: bool, largest: float = math.inf) -> tuple[Tensor, Tensor | None]:
+    def kernel(self, t: Tensor, with_fall: bool, largest: float) -> tuple[Tensor, Tensor | None]:
         """The kernel's value and fall, in tensors of their own. May overwrite `t`, which is at most `largest`."""
         moment = self.profile.moment
         may_be_far = self.profile.family < Family.RATIONAL_QUADRATIC and not largest < OUT_OF_REACH
@@ -59,10 +59,10 @@ class Terms:
             falls.masked_fill_(far, 0)
         return (falls.mul_(t), None) if moment and falls is not None else (values, falls)
 
-    def exact_kernel(self, t: Tensor, with_fall: bool) -> tuple[Tensor, Tensor | None]:
+    def exact_kernel(self, t: Tensor, with_fall: bool, largest: float) -> tuple[Tensor, Tensor | None]:
         """`kernel` of a `t` from exact differences. Rows that coincide, or whose `t` overflows, do not pull."""
         idle = (t.clamp_max_(FARTHEST) == 0) | (t == FARTHEST)
-        values, falls = self.kernel(t, with_fall)
+        values, falls = self.kernel(t, with_fall, largest)
         return values, None if falls is None else falls.masked_fill_(idle, 0)
 
     def _mixture(self, t: Tensor, with_fall: bool) -> tuple[Tensor, Tensor | None]:

@@ -67,7 +67,7 @@ class DifferenceTile(Tile):
         unit = cast(self.cloud.terms.unit, self.cloud.dtype)
         unit = unit[..., None] if isinstance(unit, Tensor) else unit
         parts = [(b - a).mul_(unit).square_().sum(-1) for _, a, b in self._differences(self.rows, self.columns)]
-        return self.cloud.terms.exact_kernel(torch.cat(parts, 1), with_fall)
+        return self.cloud.terms.exact_kernel(torch.cat(parts, 1), with_fall, 4 * self.cloud.largest_norm)
 
     def pull(self, falls: Tensor, on_columns: bool, pulls: Pulls) -> None:
         falls, own, others = self._oriented(falls, on_columns)
