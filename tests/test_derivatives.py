@@ -5,7 +5,10 @@ from unittest import mock
 import pytest
 import torch
 from torch import func
-from torch.autograd import forward_ad, gradcheck, gradgradcheck
+from torch._subclasses import FakeTensorMode
+from torch.autograd import forward_ad, functional, gradcheck, gradgradcheck
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils.checkpoint import checkpoint
 
 import mmd_cuda
 from mmd_cuda import Energy, Gaussian, Laplace, Matern, Polynomial, RationalQuadratic, get_MMD, joint, mmd2, reference
@@ -42,16 +45,33 @@ def arguments(device="cpu"):
     return [value.to(device, torch.float64).requires_grad_() for value in values]
 
 
-@pytest.mark.parametrize("name", FUNCTIONS)
-def test_against_finite_differences_over_several_tiles(name):
+@pytest.fixture
+def tiny_tiles():
     with (
         mock.patch.object(any_order, "GRAPH_ENTRIES", 40),
         mock.patch.object(joint, "CPU_SIDE", 4),
         mock.patch("mmd_cuda.autograd.linear.ENTRIES", 12),
         mock.patch("mmd_cuda.evaluation.STORED_PAIRS", 0),
     ):
-        assert gradcheck(FUNCTIONS[name], arguments(), check_forward_ad=True, fast_mode=True)
-        assert gradgradcheck(FUNCTIONS[name], arguments(), check_fwd_over_rev=True, fast_mode=True)
+        yield
+
+
+@pytest.fixture(params=["whole", "tiled"])
+def any_tiles(request):
+    if request.param == "tiled":
+        request.getfixturevalue("tiny_tiles")
+
+
+def of_x(name):
+    """The function of its first argument alone, and that argument."""
+    x, *rest = arguments()
+    return lambda x: FUNCTIONS[name](x, *rest), x
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_against_finite_differences_over_several_tiles(name, tiny_tiles):
+    assert gradcheck(FUNCTIONS[name], arguments(), check_forward_ad=True, fast_mode=True)
+    assert gradgradcheck(FUNCTIONS[name], arguments(), check_fwd_over_rev=True, fast_mode=True)
 
 
 @only("small", "few", "tiled")
@@ -102,6 +122,7 @@ MODES = {
     "vmap of grad": lambda f, x, y: func.vmap(func.grad(f), (0, None))(torch.stack([x, 3 * x]), y),
     "grad of vmap": lambda f, x, y: func.grad(lambda s: func.vmap(f, (0, None))(s, y).prod())(torch.stack([x, 3 * x])),
     "hessian": lambda f, x, y: func.hessian(along(f, x, y))(x.new_ones(2)),
+    "vectorized hessian": lambda f, x, y: functional.hessian(along(f, x, y), x.new_ones(2), vectorize=True),
     "jacfwd of jacfwd": lambda f, x, y: func.jacfwd(func.jacfwd(along(f, x, y)))(x.new_ones(2)),
     "jacrev of jacfwd": lambda f, x, y: func.jacrev(func.jacfwd(along(f, x, y)))(x.new_ones(2)),
 }
@@ -162,13 +183,53 @@ def test_a_small_matrix_keeps_its_falls_for_the_first_backward(kernel):
         assert run.call_count == runs
 
 
-def test_batched_cotangents():
-    x, y = torch.randn(2, 6, 3, dtype=torch.float64)
-    ours, exact = (
-        torch.autograd.functional.jacobian(lambda x, f=f: f(x, y), x, vectorize=True)
-        for f in (get_MMD, reference.get_MMD)
-    )
-    assert_near(ours, exact, 1e-11)
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_a_batch_of_derivatives_equals_a_loop(name, any_tiles):
+    function, x = of_x(name)
+    output = function(x)
+    cotangents = torch.randn(3, *output.shape, dtype=torch.float64)
+
+    def pull(cotangent, **options):
+        return torch.autograd.grad(output, x, cotangent, retain_graph=True, **options)[0]
+
+    looped = torch.stack([pull(cotangent) for cotangent in cotangents])
+    assert_near(pull(cotangents, is_grads_batched=True), looped, 1e-11)
+    assert_near(torch.vmap(pull)(cotangents), looped, 1e-11)
+    jacobian = functional.jacobian(function, x, vectorize=True, strategy="forward-mode")
+    assert_near(torch.tensordot(cotangents, jacobian, output.ndim), looped, 1e-11)
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_checkpointing_reruns_a_model_once_and_not_for_each_tile(name, tiny_tiles):
+    function, x = of_x(name)
+    for step in (function, lambda x: dual_tangent(lambda x, _: function(x), x, None)):
+        model = mock.Mock(wraps=step)
+        (gradient,) = torch.autograd.grad(checkpoint(model, x, use_reentrant=False).sum(), x)
+        assert model.call_count == 2
+        assert_near(gradient, torch.autograd.grad(step(x).sum(), x)[0], 1e-11)
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_fake_tensors_reach_no_backend(name, any_tiles):
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        function, x = of_x(name)
+        (gradient,) = torch.autograd.grad(function(x).sum(), x, create_graph=True)
+        assert torch.autograd.grad(gradient.sum(), x)[0].shape == x.shape
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_linearize_is_refused(name, tiny_tiles):
+    function, x = of_x(name)
+    with pytest.raises(RuntimeError, match="jvp in place of linearize"):
+        func.linearize(function, x.detach())
+
+
+@each_backend
+def test_a_recorded_graph_misses_no_launch(route):
+    x, y = route.samples(9, 6)
+    assert_near(make_fx(lambda x: get_MMD(x, y))(x)(2 * x), reference.get_MMD(2 * x.double(), y.double()))
+    with pytest.raises(RuntimeError, match="make_fx"):
+        make_fx(func.grad(lambda x: get_MMD(x, y)))(x)
 
 
 @pytest.mark.skipif(torch.__version__ < "2.13", reason="there, torch.func fails under inference_mode on any function")

@@ -11,6 +11,12 @@ from ..backends.choice import backend, forced
 from ..problem import Operands, Spec
 from . import any_order
 from .first_order import matrix_derivatives, per_operand, scale, sweep_derivatives
+from .modes import is_batched, is_transformed
+
+
+def is_plain(cotangent: Tensor) -> bool:
+    """Whether a backend can pull it back directly: no graph, batch or tangent has to follow."""
+    return not (torch.is_grad_enabled() or is_transformed() or is_batched(cotangent))
 
 
 def differentiable_gradients(
@@ -20,10 +26,12 @@ def differentiable_gradients(
     needs: Sequence[bool],
     cotangent: Tensor,
 ) -> list[Tensor | None]:
-    """The backward under `create_graph=True`, where a stored gradient would pass for a constant."""
-    aliases = [tensor.view_as(tensor) if need else tensor for tensor, need in zip(saved, needs, strict=True)]
+    """The backward for any mode. Under `create_graph=True`, a stored gradient would pass for a constant."""
+    with torch.enable_grad():
+        aliases = [tensor.view_as(tensor) if need else tensor for tensor, need in zip(saved, needs, strict=True)]
+        output = function(Operands(*aliases), spec)
     wanted = [alias for alias, need in zip(aliases, needs, strict=True) if need]
-    gradients = iter(torch.autograd.grad(function(Operands(*aliases), spec), wanted, cotangent, create_graph=True))
+    gradients = iter(torch.autograd.grad(output, wanted, cotangent, create_graph=torch.is_grad_enabled()))
     return [next(gradients) if need else None for need in needs]
 
 
@@ -66,6 +74,6 @@ class Matrix(torch.autograd.Function):
         saved, needs = Operands(*ctx.saved_tensors), ctx.needs_input_grad[1:]
         kept, ctx.kept = ctx.kept, None  # freed now, as saved tensors are; a second backward recomputes it
         with backend(ctx.backend):
-            if torch.is_grad_enabled():
+            if not is_plain(cotangents[0]):
                 return None, *differentiable_gradients(any_order.matrix, saved, ctx.spec, needs, cotangents[0])
             return None, *per_operand(matrix_derivatives(saved, ctx.spec, needs, cotangents[0], kept), needs, saved.x)

@@ -102,10 +102,11 @@ def scale(derivatives: Derivatives, cotangent: Tensor) -> Derivatives:
     """Times the loss's cotangent, out of place so that backward can run again."""
     if not cotangent.ndim:
         return [None if part is None else part * cotangent for part in derivatives]
-    return [
-        None if part is None else part * cotangent[(..., *[None] * (part.ndim - cotangent.ndim))].to(part.dtype)
-        for part in derivatives
-    ]
+    return [None if part is None else part * _padded(cotangent, part.ndim).to(part.dtype) for part in derivatives]
+
+
+def _padded(tensor: Tensor, axes: int) -> Tensor:
+    return tensor.reshape(*tensor.shape, *[1] * (axes - tensor.ndim))
 
 
 def per_operand(derivatives: Derivatives, needs: Sequence[bool], x: Tensor) -> tuple[Tensor | None, ...]:

@@ -13,7 +13,7 @@ from ..backends import primitives
 from ..problem import Operands, Spec, compute_dtype, sum_dtype
 from ..profiles import Family, Profile
 from . import any_order
-from .eager import differentiable_gradients, sweep_backward
+from .eager import differentiable_gradients, is_plain, sweep_backward
 from .first_order import Derivatives, matrix_derivatives, per_operand, sweep_derivatives
 
 ABSENT, CONSTANT, NEEDED = 0, 1, 2
@@ -120,7 +120,7 @@ def _sweep_backward(ctx: Any, cotangents: list[Tensor]) -> tuple[Any, ...]:
 
 def _matrix_backward(ctx: Any, cotangent: Tensor) -> tuple[Any, ...]:
     operands, needs = Operands(*ctx.saved_tensors), ctx.needs
-    if torch.is_grad_enabled():
+    if not is_plain(cotangent):
         return _of_present(ctx, differentiable_gradients(any_order.matrix, operands, ctx.spec, needs, cotangent))
     derivatives = _unpack(pullback(*encode(operands, ctx.spec, needs), cotangent), needs)
     return _of_present(ctx, per_operand(derivatives, needs, operands.x))

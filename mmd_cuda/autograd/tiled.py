@@ -15,7 +15,7 @@ from torch import Tensor
 from ..backends.choice import backend, forced
 from ..problem import sum_dtype
 from .first_order import scale
-from .modes import is_traced, is_transformed, savable, uncompiled
+from .modes import across_batch, is_traced, is_transformed, refuse_recording, savable, uncompiled, unhooked
 
 Tensors = Sequence[Any]  # of tensors, with None for absent inputs
 Part = tuple[int, tuple[slice, ...]]  # which tensor, and which slice of it
@@ -56,7 +56,8 @@ class TiledSum:
             return self.fused(inputs)
         outputs = self.zeros(inputs)
         for function, reads, writes in self.tiles(inputs):
-            results = function(*[None if inputs[k] is None else inputs[k][index] for k, index in reads])
+            with unhooked():
+                results = function(*[None if inputs[k] is None else inputs[k][index] for k, index in reads])
             for (k, index), result in zip(writes, results, strict=True):
                 outputs[k][index].add_(result)
         return outputs
@@ -174,9 +175,13 @@ class _Eager(torch.autograd.Function):
         return None, None, *[next(gradients) if need else None for need in needs]
 
 
+def _derivative(total: TiledSum, name: str | None, *inputs: Tensor | None) -> tuple[Tensor, ...]:
+    return across_batch(partial(_Apply.apply, total, name), inputs)
+
+
 def _pulled_back(ctx: Any, inputs: Tensors, cotangents: Tensors) -> tuple[Tensor | None, ...]:
     needs = ctx.needs_input_grad[2:]
-    gradients = iter(_Apply.apply(ctx.total.pullback(needs), ctx.backend, *inputs, *cotangents))
+    gradients = iter(_derivative(ctx.total.pullback(needs), ctx.backend, *inputs, *cotangents))
     return None, None, *[next(gradients) if need else None for need in needs]
 
 
@@ -198,8 +203,9 @@ class _Apply(torch.autograd.Function):
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Tensor | None) -> tuple[Tensor, ...]:
+        refuse_recording()  # `linearize` would fold the zeros into constants, and add to them in each call
         moving = [tangent is not None and tangent.is_floating_point() for tangent in tangents[2:]]
-        return _Apply.apply(ctx.total.pushforward(moving), ctx.backend, *ctx.saved_tensors, *tangents[2:])
+        return _derivative(ctx.total.pushforward(moving), ctx.backend, *ctx.saved_tensors, *tangents[2:])
 
     @staticmethod
     def vmap(info: Any, axes: Any, total: TiledSum, name: str | None, *inputs: Tensor | None) -> Any:

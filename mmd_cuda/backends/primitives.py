@@ -5,6 +5,7 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
+from ..autograd.modes import is_fake, refuse_recording
 from ..problem import Buffers, Kind, Operands, Spec, Task, coefficients, compute_dtype, sum_dtype
 from ..profiles import Family
 from . import blocked, fused
@@ -110,6 +111,9 @@ def _empty_gradient(task: Task, x: Tensor) -> Tensor | None:
 
 
 def _run(task: Task, operands: Operands, buffers: Buffers) -> Buffers:
+    refuse_recording()
+    if is_fake(operands.x):
+        return buffers
     path, _ = choose(task, operands.x)
     if path == Path.BLOCKED:
         blocked.run(task, operands, buffers)
