@@ -38,7 +38,7 @@ def lmmd(
     checks.same_device("source_labels", labels, "source", source)
     checks.same_device("target_probs", probs, "target", target)
 
-    weighting = _class_weighting(labels.long(), probs.detach())
+    weighting = _class_weighting(labels.long(), probs.byte() if probs.dtype == torch.bool else probs.detach())
     return quadratic_form([(source, target, or_default(kernel))], weighting, False).to(compute_dtype(source.dtype))
 
 

@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from . import checks
 from . import weights as row_weights
 from .autograd import functions
-from .autograd.modes import is_transformed
+from .autograd.modes import is_fake, is_traced, is_transformed
+from .backends.blocked.cloud import can_branch
 from .kernels import Kernel, RadialKernel, or_default
 from .problem import Operands, Spec, compute_dtype
 from .settings import sparing
@@ -22,7 +23,7 @@ class _Derived(NamedTuple):
     settings: str  # the plain numbers that it was made from
     sources: list[Tensor]  # the tensors that it was made from,
     copies: list[Tensor]  # their values then,
-    versions: list[int]  # and their version counters when those were last seen to hold
+    versions: list[int | None]  # and their version counters when those were last seen to hold
     dtype: torch.dtype
     rows: Tensor
     weights: Tensor | None
@@ -92,23 +93,33 @@ class ReferenceMMD(nn.Module):
         return derived._replace(own_term=functions.sweep(*self._bind(derived, rows[:2].to(dtype), (0.0, 0.0, 1.0))))
 
     def _is_current(self) -> bool:
-        """Values are compared, with a sync, only after a write. That may have changed nothing, as DDP's broadcast."""
+        """Where it takes a sync, values are compared only after a write. DDP's broadcast is one that changes none."""
         derived, (settings, sources) = self._derived, self._state()
         if settings != derived.settings or list(map(id, sources)) != list(map(id, derived.sources)):
             return False
         versions = _versions(sources)
-        if versions != derived.versions:
-            pairs = zip(sources, derived.copies, strict=True)
-            if not all(not now.is_meta and torch.allclose(now, then, 0, 0, equal_nan=True) for now, then in pairs):
+        is_free = can_branch(self.reference.device) and not (is_traced(self.reference) or is_transformed())
+        if is_free or versions != derived.versions or None in versions:
+            if not all(map(_is_same, sources, derived.copies)):
                 return False
             derived.versions[:] = versions
         return True
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        super()._apply(sparing(fn, [self.weights]), recurse)
+    def _refresh(self) -> None:
         if not self._is_current():
             self._derived = self._derive(self.reference.dtype)
+
+    @torch.inference_mode(False)
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        super()._apply(sparing(fn, [self.weights]), recurse)
+        self._refresh()
         return self
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """The tensors of a copy count their versions anew."""
+        super().__setstate__(state)
+        self._derived = self._derived._replace(versions=[])
+        self._refresh()
 
     def forward(self, x: Tensor) -> Tensor:
         x, rows = checks.samples(x, self.reference, ("x", "reference"))
@@ -119,7 +130,7 @@ class ReferenceMMD(nn.Module):
         is_coarse = x.dtype == torch.float64 and derived.dtype != torch.float64
         if is_coarse or not (torch.compiler.is_compiling() or self._is_current()):
             derived = self._derive(x.dtype)
-            if not is_transformed():  # whose tensors must not outlive the call
+            if not (is_transformed() or is_fake(derived.rows)):  # whose tensors must not outlive the call
                 self._derived = derived
         assert derived.own_term is not None
         return (functions.sweep(*self._bind(derived, x, (1.0, -1.0, 0.0))) + derived.own_term).to(
@@ -127,8 +138,15 @@ class ReferenceMMD(nn.Module):
         )
 
 
-def _versions(tensors: list[Tensor]) -> list[int]:
-    return [0 if tensor.is_inference() else tensor._version for tensor in tensors]
+def _versions(tensors: list[Tensor]) -> list[int | None]:
+    return [None if torch.compiler.is_compiling() or tensor.is_inference() else tensor._version for tensor in tensors]
+
+
+def _is_same(now: Tensor, then: Tensor) -> bool:
+    """Padding may hold NaN, which only the slower comparison finds equal."""
+    if now.is_meta or is_fake(now) or (now.shape, now.dtype, now.device) != (then.shape, then.dtype, then.device):
+        return False
+    return torch.equal(now, then) or torch.allclose(now, then, 0, 0, equal_nan=True)
 
 
 def _refresh_after_load(module: Any, incompatible_keys: Any) -> None:

@@ -2,11 +2,13 @@
 
 import copy
 import math
+import pickle
 from contextlib import nullcontext
 from unittest import mock
 
 import pytest
 import torch
+from torch._subclasses import FakeTensorMode
 
 from mmd_cuda import (
     Energy,
@@ -14,6 +16,7 @@ from mmd_cuda import (
     Laplace,
     Polynomial,
     ReferenceMMD,
+    anchored,
     evaluation,
     jmmd,
     joint,
@@ -156,6 +159,13 @@ def test_lmmd(route, tiles):
         )
 
 
+@pytest.mark.parametrize("dtype", [torch.bool, torch.uint8, torch.int64, torch.float16])
+def test_lmmd_takes_one_hot_rows_of_any_dtype(dtype):
+    (x, y), labels = torch.randn(2, 9, 3), torch.arange(9) % 3
+    members = torch.eye(3)[labels.flip(0)]
+    assert_near(lmmd(x, y, labels, members.to(dtype)), local_mmd(x.double(), y.double(), labels, members), 1e-5)
+
+
 @each_backend
 def test_lmmd_without_a_shared_class_and_with_a_bad_label(route):
     x, y = route.samples(4, 3)
@@ -204,6 +214,67 @@ def test_reference_mmd_follows_every_change():
     assert run.call_count == 1
     torch.func.grad(loss)(x.double())
     assert copy.deepcopy(loss)(x) == loss(x)
+
+
+@pytest.fixture(params=[True, False], ids=["free to compare", "with a sync"])
+def any_device(request):
+    with mock.patch.object(anchored, "can_branch", lambda device: request.param):
+        yield
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda loss: pickle.loads(pickle.dumps(loss))])
+@pytest.mark.parametrize("writes", range(3))
+def test_a_copy_of_reference_mmd_follows_a_write_before_it(any_device, duplicate, writes):
+    x, y, z = torch.randn(3, 9, 3)
+    loss = ReferenceMMD(y)
+    for _ in range(writes):
+        loss.load_state_dict(loss.state_dict())
+    loss.reference.copy_(z)
+    assert_near(duplicate(loss)(x), against(x, z, None), 1e-5)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [ReferenceMMD.double, lambda loss: setattr(loss, "reference", loss.reference + 1)],
+    ids=["cast", "assigned"],
+)
+@torch.inference_mode()
+def test_reference_mmd_follows_a_write_in_inference_mode(any_device, change):
+    x, y, z = torch.randn(3, 9, 3)
+    loss = ReferenceMMD(y)
+    change(loss)
+    loss(x)
+    loss.reference.copy_(z)
+    assert_near(loss(x), against(x, z, None), 1e-5)
+
+
+def test_reference_mmd_follows_writes_that_no_version_counts_on_the_cpu():
+    x, y, z = torch.randn(3, 9, 3)
+    loss = ReferenceMMD(y)
+    loss.reference.data.copy_(z)
+    assert_near(loss(x), against(x, z, None), 1e-5)
+    loss.reference.data = y[:5]
+    assert_near(loss(x), against(x, y[:5], None), 1e-5)
+
+
+def test_nan_in_padding_is_no_change_of_the_reference():
+    weights, y = torch.arange(9.0), torch.randn(9, 3)
+    y[0] = torch.nan
+    loss = ReferenceMMD(y, weights=weights)
+    with mock.patch.object(primitives, "_run", wraps=primitives._run) as run:
+        loss(y[1:])
+    assert run.call_count == 1
+
+
+def test_reference_mmd_keeps_nothing_from_a_transform_or_a_fake_call():
+    x, y, z = torch.randn(3, 9, 3)
+    expected, loss = torch.stack([against(x, rows, None) for rows in (y, z)]), ReferenceMMD(y)
+    assert_near(torch.vmap(lambda rows: ReferenceMMD(rows)(x))(torch.stack([y, z])), expected, 1e-5)
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        loss(x.double())
+        fake = ReferenceMMD(torch.randn(5, 3))
+    assert copy.deepcopy(fake).reference.shape == (5, 3)
+    assert_near(loss(x.double()), expected[0], 1e-11)
 
 
 def test_half_spares_bandwidths_and_weights():

@@ -237,6 +237,13 @@ def test_compile_around_torch_func(transform):
     assert_near(ours, transform(reference.get_MMD)(x.double(), y.double()))
 
 
+def test_compile_a_reference_that_is_coarser_than_its_input():
+    x, y = torch.randn(9, 3, dtype=torch.float64), torch.randn(7, 3)
+    compiled = torch.compile(mmd_cuda.ReferenceMMD(y, Gaussian(2.0)), backend="aot_eager", fullgraph=True)
+    for _ in range(2):
+        assert_near(compiled(x), truth.mmd2(x, y.double(), Gaussian(2.0)), 1e-11)
+
+
 def test_compile_around_a_tiled_sum():
     x, y = torch.randn(9, 3), torch.randn(7, 3)
     with mock.patch("mmd_cuda.evaluation.STORED_PAIRS", 0):
