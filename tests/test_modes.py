@@ -237,6 +237,7 @@ def test_compile_around_torch_func(transform):
     assert_near(ours, transform(reference.get_MMD)(x.double(), y.double()))
 
 
+@pytest.mark.skipif(torch.__version__ < "2.16", reason="PyTorch 2.11 cannot store the new term from a compiled call")
 def test_compile_a_reference_that_is_coarser_than_its_input():
     x, y = torch.randn(9, 3, dtype=torch.float64), torch.randn(7, 3)
     compiled = torch.compile(mmd_cuda.ReferenceMMD(y, Gaussian(2.0)), backend="aot_eager", fullgraph=True)
