@@ -105,9 +105,15 @@ class ReferenceMMD(nn.Module):
             derived.versions[:] = versions
         return True
 
+    def _renewed(self, dtype: torch.dtype) -> _Derived:
+        derived = self._derive(dtype)
+        if not (is_transformed() or is_fake(derived.rows)):  # whose tensors must not outlive the call
+            self._derived = derived
+        return derived
+
     def _refresh(self) -> None:
         if not self._is_current():
-            self._derived = self._derive(self.reference.dtype)
+            self._renewed(self.reference.dtype)
 
     @torch.inference_mode(False)
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
@@ -115,11 +121,14 @@ class ReferenceMMD(nn.Module):
         self._refresh()
         return self
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        """The tensors of a copy count their versions anew."""
-        super().__setstate__(state)
-        self._derived = self._derived._replace(versions=[])
+    def __getstate__(self) -> dict[str, Any]:
         self._refresh()
+        return super().__getstate__()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """The tensors of a copy count their versions anew. They may not hold their values yet."""
+        super().__setstate__(state)
+        self._derived = self._derived._replace(versions=_versions(self._derived.sources))
 
     def forward(self, x: Tensor) -> Tensor:
         x, rows = checks.samples(x, self.reference, ("x", "reference"))
@@ -129,9 +138,7 @@ class ReferenceMMD(nn.Module):
         derived = self._derived
         is_coarse = x.dtype == torch.float64 and derived.dtype != torch.float64
         if is_coarse or not (torch.compiler.is_compiling() or self._is_current()):
-            derived = self._derive(x.dtype)
-            if not (is_transformed() or is_fake(derived.rows)):  # whose tensors must not outlive the call
-                self._derived = derived
+            derived = self._renewed(x.dtype)
         assert derived.own_term is not None
         return (functions.sweep(*self._bind(derived, x, (1.0, -1.0, 0.0))) + derived.own_term).to(
             compute_dtype(x.dtype)

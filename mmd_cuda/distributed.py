@@ -12,7 +12,7 @@ from torch import Tensor
 
 from . import checks, weights
 from .autograd.first_order import per_operand, scale, sweep_derivatives
-from .autograd.modes import savable, uncompiled
+from .autograd.modes import is_transformed, savable, uncompiled
 from .backends.choice import choose
 from .backends.primitives import sweep_task
 from .kernels import Kernel, or_default
@@ -29,6 +29,8 @@ def global_mmd2(
     try:
         kernel, (x, y) = or_default(kernel), checks.samples(x, y, batched=batched, may_be_empty=True)
         checks.estimator(estimator)
+        if is_transformed():
+            raise RuntimeError("group= gives first derivatives only, by backward: not torch.func or forward mode")
         if estimator == "linear":
             raise ValueError('estimator="linear" takes no group: use "biased" or "unbiased"')
         local = [weights.checked("x_weights", x_weights, "x", x), weights.checked("y_weights", y_weights, "y", y)]

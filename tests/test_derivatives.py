@@ -1,5 +1,6 @@
 """Second derivatives, forward mode and `torch.func`."""
 
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -8,7 +9,7 @@ from torch import func
 from torch._subclasses import FakeTensorMode
 from torch.autograd import forward_ad, functional, gradcheck, gradgradcheck
 from torch.fx.experimental.proxy_tensor import make_fx
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import mmd_cuda
 from mmd_cuda import Energy, Gaussian, Laplace, Matern, Polynomial, RationalQuadratic, get_MMD, joint, mmd2, reference
@@ -207,6 +208,19 @@ def test_checkpointing_reruns_a_model_once_and_not_for_each_tile(name, tiny_tile
         (gradient,) = torch.autograd.grad(checkpoint(model, x, use_reentrant=False).sum(), x)
         assert model.call_count == 2
         assert_near(gradient, torch.autograd.grad(step(x).sum(), x)[0], 1e-11)
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_selective_checkpointing(name, any_tiles):
+    function, x = of_x(name)
+    contexts = partial(create_selective_checkpoint_contexts, [torch.ops.aten.mm.default])
+    layer = torch.nn.Linear(2, 2, bias=False).double()
+
+    def step(x):
+        return function(layer(x)).sum()
+
+    (gradient,) = torch.autograd.grad(checkpoint(step, x, use_reentrant=False, context_fn=contexts), x)
+    assert_near(gradient, torch.autograd.grad(step(x), x)[0], 1e-11)
 
 
 @pytest.mark.parametrize("name", FUNCTIONS)

@@ -3,6 +3,7 @@
 import copy
 from contextlib import nullcontext
 from datetime import timedelta
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -80,6 +81,9 @@ def check_refusals(mine, rank, world, group):
     rows = x.clone().requires_grad_()
     with pytest.raises(RuntimeError, match="first derivatives only"):
         torch.autograd.grad(mmd2(rows, y, group=group), rows, create_graph=True)
+    loss = partial(mmd2, y=y, group=group)
+    with pytest.raises(RuntimeError if rank == 0 else ValueError, match=r"first derivatives only|rank 0"):
+        (torch.func.grad(loss) if rank == 0 else loss)(x)
 
 
 def worker(rank, world, backend, store):

@@ -245,6 +245,16 @@ def test_compile_a_reference_that_is_coarser_than_its_input():
         assert_near(compiled(x), truth.mmd2(x, y.double(), Gaussian(2.0)), 1e-11)
 
 
+@pytest.mark.parametrize("zipped", [False, True])
+def test_compile_a_reference_that_was_saved_whole(zipped, tmp_path):
+    x, y, z = torch.randn(3, 300, 16)
+    loss = mmd_cuda.ReferenceMMD(y, Gaussian(20.0))
+    loss.reference.copy_(z + 1)
+    torch.save(loss, tmp_path / "loss", _use_new_zipfile_serialization=zipped)
+    compiled = torch.compile(torch.load(tmp_path / "loss", weights_only=False), backend="aot_eager")
+    assert_near(compiled(x), truth.mmd2(x.double(), (z + 1).double(), Gaussian(20.0)), 1e-5)
+
+
 def test_compile_around_a_tiled_sum():
     x, y = torch.randn(9, 3), torch.randn(7, 3)
     with mock.patch("mmd_cuda.evaluation.STORED_PAIRS", 0):

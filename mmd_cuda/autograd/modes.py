@@ -1,8 +1,8 @@
 """What PyTorch is doing around a call, and what follows from that."""
 
 import sys
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from functools import wraps
 from typing import Any, cast
 
@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch._subclasses import FakeTensor
 from torch.autograd import forward_ad
+from torch.autograd.graph import saved_tensors_hooks
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
@@ -64,11 +65,13 @@ def savable(tensors: Iterable[Tensor | None]) -> list[Any]:
     return [tensor.clone() if tensor is not None and tensor.is_inference() else tensor for tensor in tensors]
 
 
-def unhooked() -> AbstractContextManager[None]:
-    """Keeps a passing graph from the caller's saved-tensor hooks. Checkpointing would rerun the model for each one."""
-    if torch._C._autograd._top_saved_tensors_default_hooks(False) is None:  # `torch.func` forbids any
-        return nullcontext()
-    return torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor)
+@contextmanager
+def own_graph() -> Iterator[None]:
+    """Records a passing graph, apart from the caller's hooks: checkpointing would rerun the model for each one."""
+    is_hooked = torch._C._autograd._top_saved_tensors_default_hooks(False) is not None  # `torch.func` forbids any
+    hooks = saved_tensors_hooks(Tensor.detach, lambda tensor: tensor) if is_hooked else nullcontext()
+    with torch.inference_mode(False), torch.enable_grad(), hooks:
+        yield
 
 
 def uncompiled[Function: Callable[..., Any]](function: Function) -> Function:

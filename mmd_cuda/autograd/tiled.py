@@ -15,7 +15,7 @@ from torch import Tensor
 from ..backends.choice import backend, forced
 from ..problem import sum_dtype
 from .first_order import scale
-from .modes import across_batch, is_traced, is_transformed, refuse_recording, savable, uncompiled, unhooked
+from .modes import across_batch, is_traced, is_transformed, own_graph, refuse_recording, savable, uncompiled
 
 Tensors = Sequence[Any]  # of tensors, with None for absent inputs
 Part = tuple[int, tuple[slice, ...]]  # which tensor, and which slice of it
@@ -56,8 +56,7 @@ class TiledSum:
             return self.fused(inputs)
         outputs = self.zeros(inputs)
         for function, reads, writes in self.tiles(inputs):
-            with unhooked():
-                results = function(*[None if inputs[k] is None else inputs[k][index] for k, index in reads])
+            results = function(*[None if inputs[k] is None else inputs[k][index] for k, index in reads])
             for (k, index), result in zip(writes, results, strict=True):
                 outputs[k][index].add_(result)
         return outputs
@@ -132,12 +131,12 @@ def _trace(
 
 def _pull(function: Callable[..., Tensors], count: int, active: list[int], *tensors: Tensor) -> Tensors:
     nested = torch.is_grad_enabled()
-    with torch.inference_mode(False), torch.enable_grad():
+    with own_graph():
         return _gradients(*_trace(function, tensors[:count], active, nested), tensors[count:], nested)
 
 
 def _value_and_pull(function: Callable[..., Tensors], active: list[int], *tensors: Tensor) -> Tensors:
-    with torch.enable_grad():
+    with own_graph():
         (output,), inputs = _trace(function, tensors, active, False)
         return output.detach(), *_gradients([output], inputs, [torch.ones_like(output)], False)
 
@@ -145,7 +144,7 @@ def _value_and_pull(function: Callable[..., Tensors], active: list[int], *tensor
 def _push(function: Callable[..., Tensors], count: int, active: list[int], *tensors: Tensor) -> Tensors:
     """The pullback is linear in its cotangent, so pulling the tangents back through it pushes them forward."""
     nested = torch.is_grad_enabled()
-    with torch.inference_mode(False), torch.enable_grad():
+    with own_graph():
         outputs, inputs = _trace(function, tensors[:count], active, nested)
         probes = [torch.zeros_like(output, requires_grad=True) for output in outputs]
         return _gradients(_gradients(outputs, inputs, probes, True), probes, tensors[count:], nested)
