@@ -55,7 +55,11 @@ def _median(points: Tensor, live: Tensor | None, group: "dist.ProcessGroup | Non
     for part in strips(0, len(points), max(1, 2 * side**2 // rows**2)):
         pairs = _Pairs(points[part], None if live is None else live[part], unit[part], side)
         medians.append(pairs.sort() if rows <= side else pairs.select(group))
-    median = torch.cat(medians) * unit
+    in_units = torch.cat(medians)
+    may_widen = cloud.can_branch(points.device) and points.dtype == torch.float32
+    if may_widen and ((unit > 1) & (in_units < torch.finfo(torch.float32).tiny)).any():  # beside a fill value
+        return _median(points.double(), live, group).reshape(batch)
+    median = in_units * unit
     return torch.where((median > 0) & (median < torch.inf), median + 0 * spread, spread).reshape(batch)
 
 

@@ -85,6 +85,15 @@ def test_the_median_beside_an_outlier(route):
     assert_near(Gaussian("median").resolve(x).bandwidth, truth.rule("median", x.double()), 1e-6)
 
 
+@pytest.mark.parametrize("fill", [1e32, torch.finfo(torch.float32).max])
+@pytest.mark.parametrize("rows", [10, 60])
+def test_the_median_beside_a_fill_value_on_the_cpu(fill, rows):
+    x = torch.randn(rows, 6)
+    x[7] = fill
+    with small_tiles():
+        assert_near(Gaussian("median").resolve(x).bandwidth, truth.rule("median", x.double()), 1e-6)
+
+
 def test_a_resolved_state_opens_in_the_kernel_with_the_rule():
     frozen, kernel = Gaussian("median").resolve(torch.randn(9, 3)), Gaussian("median")
     kernel.load_state_dict(frozen.state_dict())

@@ -70,9 +70,7 @@ def describe(task: Task, operands: Operands) -> str:
     if not cloud.uses_products:
         return "ill-conditioned pairs cannot be ruled out, so all tiles use exact differences"
     tiles = (open_tile(cloud, *pair) for pair in pairs if cloud.is_radial and cloud.too_close is not None)
-    mended = sum(
-        isinstance(tile, DifferenceTile) or (isinstance(tile, GramTile) and bool(tile.close)) for tile in tiles
-    )
+    mended = sum(isinstance(tile, DifferenceTile) or (isinstance(tile, GramTile) and tile.is_mended) for tile in tiles)
     if mended:
         return f"ill-conditioned pairs in {mended} of {len(pairs)} tiles use exact differences"
     if cloud.clumped:

@@ -6,14 +6,16 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from ...moments import moments
+from ...moments import Moments, moments
 from ...problem import Kind, Operands, Task, compute_dtype, pool, pooled_weights, product_dtype, sum_dtype
 from ...profiles import Family, origin
+from .close import equal_labels, is_crowded
 from .clumps import is_clumped
 from .terms import FARTHEST, Scalar, Terms
 
 # `|a|^2 + |b|^2 - 2ab` is trusted for a pair unless D + slack < CLOSE * |a|^2. `csrc/header.cuh` has the same rule.
 CLOSE = 1 / 16
+FLOAT64_CLOSE = CLOSE / 16  # its contract leaves that many more roundings
 GAUSSIAN_REACH = 30.0  # widths beyond which a Gaussian is too flat for the error of D to matter
 BLUR = 2.0**-15  # times |a|^2: more than rounding can add to D
 CROWDED_FEATURES = 3  # at a cusp, so many pairs are then close that float64 costs less than mending them
@@ -70,25 +72,39 @@ class Cloud:
             reach = self.spread / (terms.bandwidth * min(profile.scales))
             self.clumped = is_clumped(sample, self.weights, reach.max().item() if isinstance(reach, Tensor) else reach)
             self.dtype = torch.float64 if self.clumped else self.dtype
-        self.rounding = torch.finfo(self.dtype).eps / torch.finfo(compute_dtype(task.dtype)).eps  # below 1 if widened
-        self.centred = sample.scaled(terms.unit, self.dtype)
-        self.norms = (sample.norms.unsqueeze(-1) / terms.widest).to(self.dtype)
+        self._centre(task, sample)
+        may_widen = self.dtype == torch.float32 and self.uses_products
+        if may_widen and self.too_close is not None and is_crowded(self.centred, self.norms, self.too_close):
+            del sample, self.centred
+            self.clumped, self.dtype = True, torch.float64
+            self._centre(task, moments(operands))
+
+    def _centre(self, task: Task, sample: Moments) -> None:
+        self.centred = sample.scaled(self.terms.unit, self.dtype)
+        self.norms = (sample.norms.unsqueeze(-1) / self.terms.widest).to(self.dtype)
         if self.weights is not None and not task.row_sums:  # padding rows often coincide: keep them from looking close
             self.norms += (self.weights == 0)[..., None] * (1 + self.norms)
         self.largest_norm = self.norms.max().item() if self.branches else math.inf
         if self.branches and not self.largest_norm < FARTHEST:  # products would overflow, or one problem is NaN
             self.uses_products = bool(self.norms.nan_to_num(0).max() < FARTHEST)
+        self.too_close = self._limits(compute_dtype(task.dtype))
 
     @cached_property
     def points(self) -> Tensor:
-        """The rows as given, for exact differences and inner products."""
-        return pool(self.operands.x, self.operands.y, self.dtype)
+        """The rows as given, for exact differences and inner products. Differences widen a few at a time."""
+        x, y = self.operands[:2]
+        return pool(x, y, compute_dtype(x.dtype) if self.is_radial else self.dtype).contiguous()
 
     @cached_property
-    def too_close(self) -> Tensor | None:
+    def labels(self) -> Tensor:
+        """Rows with one label are equal."""
+        return equal_labels(self.points, self.centred)
+
+    def _limits(self, given: torch.dtype) -> Tensor | None:
         """For each row, the `t` below which products are not trusted; None if no pair can be that close."""
         slack = min(self.profile.scales) / max(self.profile.scales) / max(self.steepness, 1)
-        close = CLOSE * min(1, 256 * self.rounding)
+        rounding = torch.finfo(self.dtype).eps / torch.finfo(given).eps  # below 1 if widened
+        close = FLOAT64_CLOSE if given == torch.float64 else CLOSE * min(1, 256 * rounding)
         if not self.branches or (slack and close * self.largest_norm <= slack):
             return None
         limit = close * self.norms - slack + torch.finfo(self.dtype).tiny

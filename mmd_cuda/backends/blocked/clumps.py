@@ -19,7 +19,7 @@ def is_clumped(sample: Moments, weights: Tensor | None, reach: float) -> bool:
     """`reach` is the spread over the narrowest width. Rows are compared by one projection; a false alarm costs time."""
     problems, rows = sample.norms.shape
     with np.errstate(all="ignore"):  # NumPy's calls are the cheaper ones
-        projections = np.concatenate([(strip @ _direction(strip.shape[2])).numpy() for strip in sample.centred()], 1)
+        projections = np.concatenate([(strip @ direction(strip.shape[2])).numpy() for strip in sample.centred()], 1)
         keys = np.rint(projections * np.sqrt(STEPS**2 * rows / sample.norms.numpy().sum(1, keepdims=True)))
     if problems > 1:
         keys += np.arange(problems)[:, None] * 2.0**40
@@ -33,5 +33,5 @@ def is_clumped(sample: Moments, weights: Tensor | None, reach: float) -> bool:
 
 
 @lru_cache(maxsize=16)
-def _direction(features: int) -> Tensor:
+def direction(features: int) -> Tensor:
     return torch.arange(1, features + 1, dtype=torch.float64, device="cpu").square().sin() * 2**0.5

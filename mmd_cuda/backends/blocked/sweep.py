@@ -7,13 +7,13 @@ from torch import Tensor
 
 from ...problem import Buffers, Operands, Task, compute_dtype, strips, sum_dtype
 from ...profiles import Family
+from .close import GOLDEN_RATIO
 from .cloud import Cloud
 from .pulls import Pulls
 from .tiles import Tile, open_tile, tile_side
 
 ONE_TILE_ROWS = 512  # up to here the count of calls costs more than symmetry saves
 LOPSIDED = 4  # beyond this ratio of sizes the sides do not interleave, and float32 would lose what they do not cancel
-GOLDEN_RATIO = (1 + 5**0.5) / 2
 PairWeights = tuple[Tensor, Tensor, Tensor]  # c w_i w_j in the tile's dtype, as a column in the sum dtype, and summed
 
 

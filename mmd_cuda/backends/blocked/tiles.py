@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ...problem import strips
 from ...profiles import polynomial
+from .close import ClosePairs
 from .cloud import Cloud
 from .products import add_product, add_square, product
 from .pulls import Pulls
@@ -15,6 +16,8 @@ from .terms import cast
 CPU_SIDE, ACCELERATOR_SIDE = 512, 2048
 WIDE_FEATURES = 1024  # from here the products outweigh the kernel, and they run faster on tiles of twice the side
 CPU_DIFFERENCES, ACCELERATOR_DIFFERENCES = 1 << 19, 1 << 23  # elements held at once
+FEW_CLOSE = 1 / 512  # from this share of a tile, pairs of equal rows are set aside
+MANY_CLOSE = 1 / 4  # from this share, differences of all pairs cost less than gathering the close ones
 
 
 class Tile(ABC):
@@ -59,7 +62,7 @@ class DifferenceTile(Tile):
 
     def _differences(self, own: slice, others: slice) -> list[tuple[slice, Tensor, Tensor]]:
         points = self.cloud.points
-        a, b = points[:, own, None], points[:, None, others]
+        a, b = points[:, own, None].to(self.cloud.dtype), points[:, None, others].to(self.cloud.dtype)
         budget = CPU_DIFFERENCES if self.cloud.branches else ACCELERATOR_DIFFERENCES
         return [(part, a[:, part], b) for part in strips(0, a.shape[1], max(1, budget // b.numel()))]
 
@@ -86,9 +89,14 @@ class GramTile(Tile):
         else:
             add_product(self.t, cloud.centred[:, rows], cloud.centred[:, columns].mT, alpha=-2)
         self.close: tuple[Tensor, ...] = ()  # problem, row and column of each close pair
+        self.equal: Tensor | None = None  # marks pairs of equal rows, where they are many
         self.is_usable = cloud.too_close is None or self._mend(cloud.too_close[:, rows])
         if rows == columns:
             self.t.diagonal(0, 1, 2).zero_()
+
+    @property
+    def is_mended(self) -> bool:
+        return bool(self.close) or self.equal is not None
 
     def _mend(self, limit: Tensor) -> bool:
         """Recompute the close pairs, unless there are so many that a `DifferenceTile` is the better way."""
@@ -98,14 +106,21 @@ class GramTile(Tile):
         problem, row = (t.amin(-1) < limit[..., 0]).nonzero(as_tuple=True)
         if not len(row):
             return True
-        suspect, column = (t[problem, row] < limit[problem, row]).nonzero(as_tuple=True)
-        if len(column) > min(t.numel() // 8, 16 * CPU_DIFFERENCES // cloud.points.shape[-1]):
-            return False
+        close = t[problem, row] < limit[problem, row]
+        if close.count_nonzero() > FEW_CLOSE * t.numel():
+            self.equal = cloud.labels[:, self.rows, None] == cloud.labels[:, None, self.columns]
+            t.masked_fill_(self.equal, 0)
+            close &= ~self.equal[problem, row]
+            if close.count_nonzero() > MANY_CLOSE * t.numel():
+                return False
+        suspect, column = close.nonzero(as_tuple=True)
+        if not len(column):
+            return True
         self.close = problem, row, column = problem[suspect], row[suspect], column
-        self.differences = cloud.points[:, self.columns][problem, column] - cloud.points[:, self.rows][problem, row]
-        unit = cloud.terms.unit
-        self.differences *= unit[problem, 0] if isinstance(unit, Tensor) else unit
-        self.distances = self.differences.square().sum(-1)
+        first, unit = problem * cloud.points.shape[1], cloud.terms.unit
+        units = unit[problem, 0] if isinstance(unit, Tensor) else t.new_full((len(row), 1), unit, dtype=torch.float64)
+        self.pairs = ClosePairs(first + row + self.rows.start, first + column + self.columns.start, units, t.dtype)
+        self.distances = torch.cat([steps.square_().sum(-1) for _, steps in self.pairs.differences(cloud.points)])
         t[self.close] = self.distances
         return True
 
@@ -114,6 +129,8 @@ class GramTile(Tile):
         if falls is not None:
             if self.rows == self.columns:
                 falls.diagonal(0, 1, 2).zero_()
+            if self.equal is not None:
+                falls.masked_fill_(self.equal, 0)
             if self.close:
                 falls[self.close] = falls[self.close].masked_fill_(self.distances == 0, 0)
         return values, falls
@@ -121,10 +138,10 @@ class GramTile(Tile):
     def pull(self, falls: Tensor, on_columns: bool, pulls: Pulls) -> None:
         total = pulls.total
         if self.close:
-            problem, row, column = self.close
-            at = problem * total.shape[1] + (column + self.columns.start if on_columns else row + self.rows.start)
-            exact = falls[self.close][:, None] * self.differences
-            total.view(-1, total.shape[-1]).index_add_(0, at, exact.to(total.dtype), alpha=-1 if on_columns else 1)
+            exact, at = falls[self.close][:, None], self.pairs.columns if on_columns else self.pairs.rows
+            for part, steps in self.pairs.differences(self.cloud.points):
+                steps = steps.mul_(exact[part]).to(total.dtype)
+                total.view(-1, total.shape[-1]).index_add_(0, at[part], steps, alpha=-1 if on_columns else 1)
             falls = falls.index_put(self.close, falls.new_zeros(()))
         falls, own, others = self._oriented(falls, on_columns)
         add_product(total[:, own], falls, self.cloud.centred[:, others])
