@@ -25,7 +25,7 @@ def mended():
         mock.patch.object(tiles.DifferenceTile, "evaluate", side_effect=AssertionError),
         mock.patch.object(tiles, "ClosePairs", wraps=close.ClosePairs) as pairs,
     ):
-        yield lambda: sum(len(call.args[0]) for call in pairs.call_args_list)
+        yield lambda: sum(len(call.args[0][0]) for call in pairs.call_args_list)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
@@ -33,7 +33,7 @@ def mended():
 @pytest.mark.parametrize(("count", "noise"), [(6, 0.15), (20, 0.15), (2, 0), (20, 0)])
 def test_classes_and_repeats_take_products(mended, count, noise, kernel, dtype):
     check_mmd2(*classes(count, noise).to(dtype).chunk(2), kernel)
-    assert mended() < 300
+    assert mended() < 2 * close.CROWDED * 300**2  # the share is judged from a sample
 
 
 @pytest.mark.parametrize("learned", [False, True])
@@ -61,7 +61,7 @@ def test_any_share_of_close_pairs_keeps_the_contract(count, noise, zeros, dtype,
 
 def test_only_equal_rows_of_one_problem_share_a_label():
     points = torch.randint(3, (2, 200, 3)).float()
-    labels = close.equal_labels(points, points)
+    labels = close.equal_labels(*points.split((120, 80), 1), points)
     assert torch.equal(labels[:, :, None] == labels[:, None], (points[:, :, None] == points[:, None]).all(-1))
 
 

@@ -49,6 +49,14 @@ def test_a_step_keeps_the_contract(name):
     assert x.grad.isfinite().all()
 
 
+def test_weighted_repeats_under_a_cusp_take_six_copies_on_the_cpu():
+    """The allowance would hide a seventh at this size, so less than one copy stands for it."""
+    x, y = (rows.clone().requires_grad_() for rows in torch.randn(50, 20_000)[torch.randint(50, (2, 200))])
+    weights = torch.rand(200)
+    used = peak(lambda: mmd2(x, y, mmd_cuda.Energy(), x_weights=weights, y_weights=weights).backward(), x.device)
+    assert used <= 6.75 * (x.nbytes + y.nbytes)
+
+
 @pytest.mark.parametrize("d", [1, 8, 9, 17, 65, 128, 129, 2048])
 @pytest.mark.parametrize(("n", "m"), [(300, 300), (4096, 4096), (65536, 65536), (1, 10**6), (1 << 22, 1 << 22)])
 def test_the_scratch_memory_of_the_fused_paths(card, n, m, d):

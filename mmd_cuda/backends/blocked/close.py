@@ -9,6 +9,7 @@ from torch import Tensor
 from ...problem import strips
 from .clumps import direction
 from .products import add_product, product
+from .terms import Scalar
 
 GOLDEN_RATIO = (1 + 5**0.5) / 2
 PROBED_WORK = 1 << 23  # pairs times features, from which a look ahead costs little
@@ -30,29 +31,31 @@ def is_crowded(centred: Tensor, norms: Tensor, limits: Tensor) -> bool:
     return int((t < limits).count_nonzero()) > CROWDED * t.numel()
 
 
-def equal_labels(points: Tensor, centred: Tensor) -> Tensor:
+def equal_labels(x: Tensor, y: Tensor | None, centred: Tensor) -> Tensor:
     """`(batch, rows)`: rows with one label are equal. Equal rows share one, unless another row sorts between them."""
-    problems, rows, d = points.shape
+    (problems, rows, d), n = centred.shape, x.shape[1]
     keys = product(centred, direction(d).to(centred.dtype).expand(problems, 1, d).mT)[..., 0]
-    order, problem = keys.argsort(dim=1, stable=True), torch.arange(problems, device=points.device)[:, None]
+    order, problem = keys.argsort(dim=1, stable=True), torch.arange(problems, device=x.device)[:, None]
     steps = torch.zeros_like(order)
     for part in strips(1, rows, max(1, GATHERED // (problems * d))):
-        run = points[problem, order[:, part.start - 1 : part.stop]]
+        index = order[:, part.start - 1 : part.stop]
+        run = x[problem, index.clamp_max(n - 1)]
+        if y is not None:
+            run = run.where(index[..., None] < n, y[problem, (index - n).clamp_min(0)])
         steps[:, part] = (run[:, 1:] != run[:, :-1]).any(-1)
     return torch.empty_like(order).scatter_(1, order, steps.cumsum(1))
 
 
 class ClosePairs(NamedTuple):
-    """Each pair as two indices into the rows of all problems."""
-
-    rows: Tensor
+    at: tuple[Tensor, ...]  # the problem, row and column of each pair
+    rows: Tensor  # the tile's, as given
     columns: Tensor
-    units: Tensor  # (pairs, 1), in float64, since they may pass the range of the rows
-    dtype: torch.dtype  # of the differences
+    unit: Scalar
 
-    def differences(self, points: Tensor) -> Iterator[tuple[slice, Tensor]]:
+    def differences(self, dtype: torch.dtype) -> Iterator[tuple[slice, Tensor]]:
         """Column minus row, times the unit, for a few pairs at a time."""
-        points = points.flatten(0, 1)
-        for part in strips(0, len(self.rows), max(1, GATHERED // points.shape[1])):
-            a, b = (points.index_select(0, index[part]).to(self.dtype) for index in (self.rows, self.columns))
-            yield part, b.sub_(a).mul_(self.units[part])
+        units = torch.as_tensor(self.unit, dtype=torch.float64, device=self.rows.device).view(-1, 1)
+        for part in strips(0, len(self.at[0]), max(1, GATHERED // self.rows.shape[2])):
+            problem, row, column = (index[part] for index in self.at)
+            steps = self.columns[problem, column].to(dtype).sub_(self.rows[problem, row])
+            yield part, steps.mul_(units[problem])  # in float64, since a unit may pass the range of the rows

@@ -91,14 +91,22 @@ class Cloud:
 
     @cached_property
     def points(self) -> Tensor:
-        """The rows as given, for exact differences and inner products. Differences widen a few at a time."""
+        """The rows as given, for inner products."""
+        return pool(self.operands.x, self.operands.y, self.dtype)
+
+    def given(self, rows: slice) -> Tensor:
+        """A strip of the pooled rows as given, for exact differences. It is a view unless it spans both sides."""
         x, y = self.operands[:2]
-        return pool(x, y, compute_dtype(x.dtype) if self.is_radial else self.dtype).contiguous()
+        n, (start, stop, _) = x.shape[1], rows.indices(self.norms.shape[1])
+        if y is None or stop <= n:
+            return x[:, rows]
+        in_y = y[:, max(start - n, 0) : stop - n]
+        return in_y if start >= n else pool(x[:, start:], in_y, self.dtype)
 
     @cached_property
     def labels(self) -> Tensor:
         """Rows with one label are equal."""
-        return equal_labels(self.points, self.centred)
+        return equal_labels(self.operands.x, self.operands.y, self.centred)
 
     def _limits(self, given: torch.dtype) -> Tensor | None:
         """For each row, the `t` below which products are not trusted; None if no pair can be that close."""

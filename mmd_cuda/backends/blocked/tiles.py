@@ -61,8 +61,8 @@ class DifferenceTile(Tile):
     """Exact differences, a few rows at a time."""
 
     def _differences(self, own: slice, others: slice) -> list[tuple[slice, Tensor, Tensor]]:
-        points = self.cloud.points
-        a, b = points[:, own, None].to(self.cloud.dtype), points[:, None, others].to(self.cloud.dtype)
+        a, b = (self.cloud.given(rows).to(self.cloud.dtype) for rows in (own, others))
+        a, b = a[:, :, None], b.contiguous()[:, None]
         budget = CPU_DIFFERENCES if self.cloud.branches else ACCELERATOR_DIFFERENCES
         return [(part, a[:, part], b) for part in strips(0, a.shape[1], max(1, budget // b.numel()))]
 
@@ -116,11 +116,9 @@ class GramTile(Tile):
         suspect, column = close.nonzero(as_tuple=True)
         if not len(column):
             return True
-        self.close = problem, row, column = problem[suspect], row[suspect], column
-        first, unit = problem * cloud.points.shape[1], cloud.terms.unit
-        units = unit[problem, 0] if isinstance(unit, Tensor) else t.new_full((len(row), 1), unit, dtype=torch.float64)
-        self.pairs = ClosePairs(first + row + self.rows.start, first + column + self.columns.start, units, t.dtype)
-        self.distances = torch.cat([steps.square_().sum(-1) for _, steps in self.pairs.differences(cloud.points)])
+        self.close = problem[suspect], row[suspect], column
+        self.pairs = ClosePairs(self.close, cloud.given(self.rows), cloud.given(self.columns), cloud.terms.unit)
+        self.distances = torch.cat([steps.square_().sum(-1) for _, steps in self.pairs.differences(t.dtype)])
         t[self.close] = self.distances
         return True
 
@@ -138,8 +136,9 @@ class GramTile(Tile):
     def pull(self, falls: Tensor, on_columns: bool, pulls: Pulls) -> None:
         total = pulls.total
         if self.close:
-            exact, at = falls[self.close][:, None], self.pairs.columns if on_columns else self.pairs.rows
-            for part, steps in self.pairs.differences(self.cloud.points):
+            (problem, row, column), exact = self.close, falls[self.close][:, None]
+            at = problem * total.shape[1] + (column + self.columns.start if on_columns else row + self.rows.start)
+            for part, steps in self.pairs.differences(self.cloud.dtype):
                 steps = steps.mul_(exact[part]).to(total.dtype)
                 total.view(-1, total.shape[-1]).index_add_(0, at[part], steps, alpha=-1 if on_columns else 1)
             falls = falls.index_put(self.close, falls.new_zeros(()))
