@@ -1,7 +1,7 @@
 """Pairs that are too close for `|a|^2 + |b|^2 - 2ab`: whether they abound, which are equal, and their differences."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from functools import lru_cache
 
 import torch
 from torch import Tensor
@@ -19,16 +19,20 @@ GATHERED = 1 << 18  # elements held at once, within the cache
 
 
 def is_crowded(centred: Tensor, norms: Tensor, limits: Tensor) -> bool:
-    """Judged by a few rows, which are spread so that they follow no period of the data."""
+    """Judged by a few rows."""
     rows = centred.shape[1]
     if centred.numel() * rows < PROBED_WORK:
         return False
-    picked = [int(k * GOLDEN_RATIO % 1 * rows) for k in range(min(PROBED_ROWS, rows // 4))]
-    index = torch.tensor(picked, device=centred.device)
-    centred, norms, limits = (whole.index_select(1, index) for whole in (centred, norms, limits))
+    centred, norms, limits = (whole.index_select(1, _probed(rows)) for whole in (centred, norms, limits))
     t = add_product(norms + norms.mT, centred, centred.mT, alpha=-2)
     t.diagonal(0, 1, 2).fill_(torch.inf)
     return int((t < limits).count_nonzero()) > CROWDED * t.numel()
+
+
+@lru_cache(maxsize=16)
+def _probed(rows: int) -> Tensor:
+    """Spread so that they follow no period of the data."""
+    return torch.tensor([int(k * GOLDEN_RATIO % 1 * rows) for k in range(min(PROBED_ROWS, rows // 4))], device="cpu")
 
 
 def equal_labels(x: Tensor, y: Tensor | None, centred: Tensor) -> Tensor:
@@ -46,16 +50,20 @@ def equal_labels(x: Tensor, y: Tensor | None, centred: Tensor) -> Tensor:
     return torch.empty_like(order).scatter_(1, order, steps.cumsum(1))
 
 
-class ClosePairs(NamedTuple):
-    at: tuple[Tensor, ...]  # the problem, row and column of each pair
-    rows: Tensor  # the tile's, as given
-    columns: Tensor
-    unit: Scalar
+class ClosePairs:
+    """`at` holds the problem, row and column of each pair, and `rows` and `columns` are the tile's as given."""
 
-    def differences(self, dtype: torch.dtype) -> Iterator[tuple[slice, Tensor]]:
+    def __init__(self, at: tuple[Tensor, ...], rows: Tensor, columns: Tensor, unit: Scalar, dtype: torch.dtype) -> None:
+        self.at, self.rows, self.columns, self.dtype = at, rows, columns, dtype
+        self.units = torch.as_tensor(unit, dtype=torch.float64, device=rows.device).view(-1, 1)  # may overflow float32
+        self.parts = strips(0, len(at[0]), max(1, GATHERED // rows.shape[2]))
+        self.kept = self._gather(*at) if len(self.parts) == 1 else None
+
+    def _gather(self, problem: Tensor, row: Tensor, column: Tensor) -> Tensor:
+        steps = self.columns[problem, column].to(self.dtype).sub_(self.rows[problem, row])
+        return steps.mul_(self.units if len(self.units) == 1 else self.units[problem])
+
+    def differences(self) -> Iterator[tuple[slice, Tensor]]:
         """Column minus row, times the unit, for a few pairs at a time."""
-        units = torch.as_tensor(self.unit, dtype=torch.float64, device=self.rows.device).view(-1, 1)
-        for part in strips(0, len(self.at[0]), max(1, GATHERED // self.rows.shape[2])):
-            problem, row, column = (index[part] for index in self.at)
-            steps = self.columns[problem, column].to(dtype).sub_(self.rows[problem, row])
-            yield part, steps.mul_(units[problem])  # in float64, since a unit may pass the range of the rows
+        for part in self.parts:
+            yield part, self._gather(*(index[part] for index in self.at)) if self.kept is None else self.kept

@@ -107,18 +107,18 @@ class GramTile(Tile):
         if not len(row):
             return True
         close = t[problem, row] < limit[problem, row]
-        if close.count_nonzero() > FEW_CLOSE * t.numel():
+        suspect, column = close.nonzero(as_tuple=True)
+        if len(column) > FEW_CLOSE * t.numel():
             self.equal = cloud.labels[:, self.rows, None] == cloud.labels[:, None, self.columns]
             t.masked_fill_(self.equal, 0)
-            close &= ~self.equal[problem, row]
-            if close.count_nonzero() > MANY_CLOSE * t.numel():
-                return False
-        suspect, column = close.nonzero(as_tuple=True)
-        if not len(column):
-            return True
+            suspect, column = (close & ~self.equal[problem, row]).nonzero(as_tuple=True)
+            if not 0 < len(column) <= MANY_CLOSE * t.numel():
+                return not len(column)
         self.close = problem[suspect], row[suspect], column
-        self.pairs = ClosePairs(self.close, cloud.given(self.rows), cloud.given(self.columns), cloud.terms.unit)
-        self.distances = torch.cat([steps.square_().sum(-1) for _, steps in self.pairs.differences(t.dtype)])
+        self.pairs = ClosePairs(
+            self.close, cloud.given(self.rows), cloud.given(self.columns), cloud.terms.unit, t.dtype
+        )
+        self.distances = torch.cat([steps.square().sum(-1) for _, steps in self.pairs.differences()])
         t[self.close] = self.distances
         return True
 
@@ -138,8 +138,8 @@ class GramTile(Tile):
         if self.close:
             (problem, row, column), exact = self.close, falls[self.close][:, None]
             at = problem * total.shape[1] + (column + self.columns.start if on_columns else row + self.rows.start)
-            for part, steps in self.pairs.differences(self.cloud.dtype):
-                steps = steps.mul_(exact[part]).to(total.dtype)
+            for part, steps in self.pairs.differences():
+                steps = (steps * exact[part]).to(total.dtype)
                 total.view(-1, total.shape[-1]).index_add_(0, at[part], steps, alpha=-1 if on_columns else 1)
             falls = falls.index_put(self.close, falls.new_zeros(()))
         falls, own, others = self._oriented(falls, on_columns)
