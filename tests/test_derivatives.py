@@ -184,6 +184,12 @@ def test_a_small_matrix_keeps_its_falls_for_the_first_backward(kernel):
         assert run.call_count == runs
 
 
+def test_batched_cotangents():
+    x, y = torch.randn(2, 6, 3, dtype=torch.float64)
+    ours, exact = (functional.jacobian(lambda x, f=f: f(x, y), x, vectorize=True) for f in (get_MMD, reference.get_MMD))
+    assert_near(ours, exact, 1e-11)
+
+
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_a_batch_of_derivatives_equals_a_loop(name, any_tiles):
     function, x = of_x(name)

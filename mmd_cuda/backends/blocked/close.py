@@ -58,6 +58,7 @@ class ClosePairs:
         self.units = torch.as_tensor(unit, dtype=torch.float64, device=rows.device).view(-1, 1)  # may overflow float32
         self.parts = strips(0, len(at[0]), max(1, GATHERED // rows.shape[2]))
         self.kept = self._gather(*at) if len(self.parts) == 1 else None
+        self.distances = torch.cat([steps.square().sum(-1) for _, steps in self.differences()])
 
     def _gather(self, problem: Tensor, row: Tensor, column: Tensor) -> Tensor:
         steps = self.columns[problem, column].to(self.dtype).sub_(self.rows[problem, row])

@@ -88,7 +88,7 @@ class GramTile(Tile):
             add_square(self.t, cloud.centred[:, rows], alpha=-2)
         else:
             add_product(self.t, cloud.centred[:, rows], cloud.centred[:, columns].mT, alpha=-2)
-        self.close: tuple[Tensor, ...] = ()  # problem, row and column of each close pair
+        self.close: ClosePairs | None = None
         self.equal: Tensor | None = None  # marks pairs of equal rows, where they are many
         self.is_usable = cloud.too_close is None or self._mend(cloud.too_close[:, rows])
         if rows == columns:
@@ -96,7 +96,7 @@ class GramTile(Tile):
 
     @property
     def is_mended(self) -> bool:
-        return bool(self.close) or self.equal is not None
+        return self.close is not None or self.equal is not None
 
     def _mend(self, limit: Tensor) -> bool:
         """Recompute the close pairs, unless there are so many that a `DifferenceTile` is the better way."""
@@ -112,14 +112,12 @@ class GramTile(Tile):
             self.equal = cloud.labels[:, self.rows, None] == cloud.labels[:, None, self.columns]
             t.masked_fill_(self.equal, 0)
             suspect, column = (close & ~self.equal[problem, row]).nonzero(as_tuple=True)
-            if not 0 < len(column) <= MANY_CLOSE * t.numel():
-                return not len(column)
-        self.close = problem[suspect], row[suspect], column
-        self.pairs = ClosePairs(
-            self.close, cloud.given(self.rows), cloud.given(self.columns), cloud.terms.unit, t.dtype
-        )
-        self.distances = torch.cat([steps.square().sum(-1) for _, steps in self.pairs.differences()])
-        t[self.close] = self.distances
+        if len(column) > MANY_CLOSE * t.numel():
+            return False
+        if len(column):
+            at = problem[suspect], row[suspect], column
+            self.close = ClosePairs(at, cloud.given(self.rows), cloud.given(self.columns), cloud.terms.unit, t.dtype)
+            t[at] = self.close.distances
         return True
 
     def evaluate(self, with_fall: bool) -> tuple[Tensor, Tensor | None]:
@@ -129,19 +127,19 @@ class GramTile(Tile):
                 falls.diagonal(0, 1, 2).zero_()
             if self.equal is not None:
                 falls.masked_fill_(self.equal, 0)
-            if self.close:
-                falls[self.close] = falls[self.close].masked_fill_(self.distances == 0, 0)
+            if self.close is not None:
+                falls[self.close.at] = falls[self.close.at].masked_fill_(self.close.distances == 0, 0)
         return values, falls
 
     def pull(self, falls: Tensor, on_columns: bool, pulls: Pulls) -> None:
         total = pulls.total
-        if self.close:
-            (problem, row, column), exact = self.close, falls[self.close][:, None]
+        if self.close is not None:
+            (problem, row, column), exact = self.close.at, falls[self.close.at][:, None]
             at = problem * total.shape[1] + (column + self.columns.start if on_columns else row + self.rows.start)
-            for part, steps in self.pairs.differences():
+            for part, steps in self.close.differences():
                 steps = (steps * exact[part]).to(total.dtype)
                 total.view(-1, total.shape[-1]).index_add_(0, at[part], steps, alpha=-1 if on_columns else 1)
-            falls = falls.index_put(self.close, falls.new_zeros(()))
+            falls = falls.index_put(self.close.at, falls.new_zeros(()))
         falls, own, others = self._oriented(falls, on_columns)
         add_product(total[:, own], falls, self.cloud.centred[:, others])
         pulls.add_falls(own, falls.sum(-1, keepdim=True))
